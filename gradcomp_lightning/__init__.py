@@ -1,0 +1,1 @@
+"""Gradient compression for PyTorch Lightning and Hugging Face Accelerate."""

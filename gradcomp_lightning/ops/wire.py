@@ -1,0 +1,74 @@
+"""What every payload format has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.ops.layout import Layout
+
+Payload = dict[str, Tensor]
+
+
+class Field(NamedTuple):
+    """One flat tensor of a payload. `length` is None where it depends on the data."""
+
+    dtype: torch.dtype
+    length: int | None
+
+
+@dataclass
+class Source:
+    """The vector x = values + decay * residual that an encoder works on.
+
+    An encoder never writes `values`. It overwrites `residual` with x minus what its payload decodes to (zero on
+    padding), and `norms` with the sums of squares of x and of that difference.
+
+    Where x holds a non-finite value, or its squares overflow, `norms[0]` becomes non-finite and the encoder takes the
+    surrounding part of x as zero: payload and residual always stay finite.
+    """
+
+    values: Tensor
+    """Flat and contiguous; fp32, bf16 or fp16."""
+    residual: Tensor | None = None
+    """Flat and contiguous; fp32 or bf16."""
+    decay: float = 1.0
+    norms: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.norms = torch.zeros(2, dtype=torch.float32, device=self.values.device)
+
+
+class Wire(ABC):
+    """A payload format for flat vectors of one layout. Building one allocates nothing of the vector's size."""
+
+    layout: Layout
+    keeps_zeros: bool = True
+    """Whether an entry that is zero always decodes to zero."""
+    unit: int | None = None
+    """If set, every `unit` entries are coded on their own into an equal, consecutive share of each field, and a share
+    of zero bytes decodes to zeros. Such a payload can be cut into shards."""
+
+    @abstractmethod
+    def fields(self) -> dict[str, Field]:
+        """The tensors of a payload."""
+
+    @abstractmethod
+    def encode(self, source: Source, seed: Tensor | None = None) -> Payload:
+        """Encode `source`. `seed`, an int64 scalar on its device, drives any random rounding."""
+
+    @abstractmethod
+    def decode(self, payloads: Payload, out: Tensor) -> None:
+        """Fill flat `out` (fp32, bf16 or fp16) with the mean of several payloads, added up in order.
+
+        Each field has the shape (ranks, length). Its rows are contiguous, and may lie any multiple of 16 bytes apart.
+        """
+
+    def check(self, payload: Payload) -> None:  # noqa: B027
+        """Raise ValueError if a payload with the right fields is inconsistent or points outside the vector."""
+
+    def resized(self, size: int) -> "Wire":
+        """The same format for an unpadded vector of `size` entries, a multiple of `unit`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be cut into shards")

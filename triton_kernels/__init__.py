@@ -1,0 +1,1 @@
+"""Triton twins of the ops in `gradcomp_lightning.ops`."""
