@@ -1,0 +1,118 @@
+"""Frozen settings that accept values as people type them and name the cause when they cannot."""
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+_S = TypeVar("_S", bound="Settings")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
+
+
+def _fold(name: object) -> str:
+    return re.sub(r"[\s_-]", "", str(name)).lower()
+
+
+def choose(name: object, choices: Iterable[str], what: str) -> str:
+    """The choice that `name` spells, ignoring letter case, spaces, hyphens and underscores."""
+    folded = {_fold(choice): choice for choice in choices}
+    if _fold(name) in folded:
+        return folded[_fold(name)]
+    nearest = difflib.get_close_matches(_fold(name), folded, n=1)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+    raise ValueError(f"Unknown {what} {name!r}.{hint} Valid choices: {', '.join(folded.values()) or '(none)'}.")
+
+
+def match_keys(data: Mapping[Any, Any], choices: Iterable[str], what: str) -> dict[str, Any]:
+    """`data` under the proper spelling of each key."""
+    choices, matched = list(choices), {}
+    for typed, value in data.items():
+        key = choose(typed, choices, what)
+        if key in matched:
+            raise ValueError(f"The {what} {key!r} is given twice.")
+        matched[key] = value
+    return matched
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """`value` as one type; `dataclasses.MISSING` if it is not of that type."""
+    text = value.strip().lower() if isinstance(value, str) else None
+    if kind is type(None):
+        return None if value is None or text in ("none", "null") else dataclasses.MISSING
+    if kind is bool:
+        return _TRUTH.get(text or str(value).lower(), dataclasses.MISSING)
+    if kind in (int, float):
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            return dataclasses.MISSING
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            return dataclasses.MISSING
+        if not math.isfinite(number) or (kind is int and not number.is_integer()):
+            return dataclasses.MISSING
+        return int(value) if kind is int and re.fullmatch(r"\s*[+-]?\d+\s*", str(value)) else kind(number)
+    if typing.get_origin(kind) is Literal:
+        return {_fold(choice): choice for choice in typing.get_args(kind)}.get(_fold(value), dataclasses.MISSING)
+    if not isinstance(kind, type) or kind is Any or typing.get_origin(kind):
+        return tuple(value) if typing.get_origin(kind) is tuple and isinstance(value, list) else value
+    if issubclass(kind, Settings) and isinstance(value, Mapping):
+        return kind.from_dict(value)
+    return value if isinstance(value, kind) else dataclasses.MISSING
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(kind)))
+    return _KINDS.get(kind) or f"a {kind.__name__}"
+
+
+def coerce(value: Any, annotation: Any, label: str) -> Any:
+    """`value` as the first type of `annotation` that it can be read as."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    for kind in kinds:
+        converted = _convert(value, kind)
+        if converted is not dataclasses.MISSING:
+            return converted
+    raise ValueError(f"{label} must be {' or '.join(map(_describe, kinds))}, not {value!r}.")
+
+
+_annotations = functools.cache(typing.get_type_hints)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Base of frozen dataclasses whose fields are coerced to their annotated types and then validated."""
+
+    def __post_init__(self) -> None:
+        annotations = _annotations(type(self))  # type: ignore[arg-type]
+        for name in self.field_names():
+            value = coerce(getattr(self, name), annotations[name], f"{type(self).__name__}: {name}")
+            object.__setattr__(self, name, value)
+        self.validate()
+
+    def validate(self) -> None:
+        """Check the fields' ranges with `require`."""
+
+    def require(self, holds: bool, name: str, valid: str) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}: {name} must be {valid}, not {getattr(self, name)!r}.")
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def from_dict(cls: type[_S], data: Mapping[str, Any]) -> _S:
+        return cls(**match_keys(data, cls.field_names(), f"{cls.__name__} setting"))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self.field_names()}
+        return {name: value.to_dict() if isinstance(value, Settings) else value for name, value in values.items()}
