@@ -1,8 +1,10 @@
 """Where each tensor of a group lies in the group's flat buffer."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -32,3 +34,26 @@ class Layout:
         """Each tensor's part of `flat`, in its own shape."""
         places = zip(self.offsets, self.sizes, self.shapes, strict=True)
         return [flat[offset : offset + size].view(shape) for offset, size, shape in places]
+
+    @cached_property
+    def filled(self) -> Tensor:
+        """How many of every `align` entries are not padding, as int16."""
+        filled = torch.full((self.size // self.align,), self.align, dtype=torch.int16)
+        ends = torch.tensor(self.offsets) + torch.tensor(self.sizes) - 1
+        filled[ends // self.align] = (ends % self.align + 1).short()
+        return filled.to(self.device)
+
+    def clear_padding(self, part: Tensor, start: int = 0) -> None:
+        """Zero the padding in contiguous `part`, which begins at entry `start`. Both its ends are aligned."""
+        if self.padded:
+            ends, bounds, positions = self._padding
+            first, last = (bounds[bisect.bisect_right(ends, edge)] for edge in (start, start + part.numel()))
+            if last > first:
+                part.view(-1).index_fill_(0, positions[first:last] - start, 0)
+
+    @cached_property
+    def _padding(self) -> tuple[list[int], list[int], Tensor]:
+        """Where each tensor's padding ends, how much padding comes before each tensor, and all its positions."""
+        ends = [*self.offsets[1:], self.size]
+        gaps = [torch.arange(o + n, end) for o, n, end in zip(self.offsets, self.sizes, ends, strict=True)]
+        return ends, list(itertools.accumulate(map(len, gaps), initial=0)), torch.cat(gaps).to(self.device)

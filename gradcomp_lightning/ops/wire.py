@@ -38,7 +38,23 @@ class Source:
     norms: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
-        self.norms = torch.zeros(2, dtype=torch.float32, device=self.values.device)
+        self.norms = torch.zeros(2, dtype=torch.float32, device=self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def workspace(self, size: int) -> Tensor:
+        """Room for x: the residual if that is fp32, else `size` fresh entries."""
+        if self.residual is not None and self.residual.dtype == torch.float32:
+            return self.residual
+        return torch.empty(size, dtype=torch.float32, device=self.device)
+
+
+def check_finite(payload: Payload) -> None:
+    for name, tensor in payload.items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise ValueError(f"The payload's {name} are not all finite.")
 
 
 class Wire(ABC):
@@ -61,13 +77,22 @@ class Wire(ABC):
 
     @abstractmethod
     def decode(self, payloads: Payload, out: Tensor) -> None:
-        """Fill flat `out` (fp32, bf16 or fp16) with the mean of several payloads, added up in order.
+        """Fill flat `out` (fp32, bf16 or fp16) with the mean of several payloads, added up in order; padding is zero.
 
         Each field has the shape (ranks, length). Its rows are contiguous, and may lie any multiple of 16 bytes apart.
         """
 
-    def check(self, payload: Payload) -> None:  # noqa: B027
+    def empty(self) -> Payload:
+        """An uninitialized payload, without the fields whose length depends on the data."""
+        return {
+            name: torch.empty(length, dtype=dtype, device=self.layout.device)
+            for name, (dtype, length) in self.fields().items()
+            if length is not None
+        }
+
+    def check(self, payload: Payload) -> None:
         """Raise ValueError if a payload with the right fields is inconsistent or points outside the vector."""
+        check_finite(payload)
 
     def resized(self, size: int) -> "Wire":
         """The same format for an unpadded vector of `size` entries, a multiple of `unit`."""

@@ -1,0 +1,33 @@
+"""Select, quantize and pack flat vectors: in torch on the CPU, and through Triton kernels on a GPU."""
+
+from gradcomp_lightning.ops.binned import BinnedWire
+from gradcomp_lightning.ops.block_topk import BlockTopKWire
+from gradcomp_lightning.ops.feedback import accumulate, settle
+from gradcomp_lightning.ops.grid import Grid
+from gradcomp_lightning.ops.hashing import mix_seed
+from gradcomp_lightning.ops.layout import Layout, Shape, round_up
+from gradcomp_lightning.ops.quantized import QuantizedWire
+from gradcomp_lightning.ops.sketch import sketch_add, sketch_estimate
+from gradcomp_lightning.ops.sparse import ThresholdWire, TopKWire
+from gradcomp_lightning.ops.wire import Field, Payload, Source, Wire
+
+__all__ = [
+    "BinnedWire",
+    "BlockTopKWire",
+    "Field",
+    "Grid",
+    "Layout",
+    "Payload",
+    "QuantizedWire",
+    "Shape",
+    "Source",
+    "ThresholdWire",
+    "TopKWire",
+    "Wire",
+    "accumulate",
+    "mix_seed",
+    "round_up",
+    "settle",
+    "sketch_add",
+    "sketch_estimate",
+]

@@ -1,0 +1,79 @@
+"""The chunks that a sparse payload's 16-bit indices refer to."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.ops import primitives
+from gradcomp_lightning.ops.hashing import random_words
+from gradcomp_lightning.ops.layout import Layout
+
+CHUNK = 1 << 14
+MAX_SAMPLES = 1 << 14
+
+
+class Table(NamedTuple):
+    """Int64 columns, on the layout's device."""
+
+    starts: Tensor
+    """Each chunk's first entry, and then the vector's size."""
+    owners: Tensor
+    """Each chunk's tensor."""
+    firsts: Tensor
+    """Each tensor's first chunk, and then the number of chunks."""
+    edges: Tensor
+    """Each tensor's first entry, and then the vector's size."""
+
+
+class Samples(NamedTuple):
+    """A fixed sample of every tensor, in ascending order."""
+
+    positions: Tensor
+    owners: Tensor
+    places: Tensor
+    """Each sample's number within its tensor."""
+    counts: Tensor
+    firsts: Tensor
+
+
+def starts_of(counts: Tensor) -> Tensor:
+    """Where each of several consecutive runs starts, and then where the last one ends."""
+    return torch.nn.functional.pad(counts.cumsum(-1), (1, 0))
+
+
+class Chunks:
+    """An unpadded layout, with each tensor cut into chunks of `CHUNK` entries and a shorter last one."""
+
+    def __init__(self, layout: Layout) -> None:
+        if layout.padded:
+            raise ValueError("A sparse payload needs a layout without padding.")
+        self.layout = layout
+        self.per_tensor = [-(-size // CHUNK) for size in layout.sizes]
+        self.count = sum(self.per_tensor)
+
+    @cached_property
+    def table(self) -> Table:
+        per_tensor = torch.tensor(self.per_tensor)
+        firsts, edges = starts_of(per_tensor), starts_of(torch.tensor(self.layout.sizes))
+        owners = torch.repeat_interleave(per_tensor)
+        starts = torch.cat([edges[owners] + (torch.arange(self.count) - firsts[owners]) * CHUNK, edges[-1:]])
+        return Table(*(column.to(self.layout.device) for column in (starts, owners, firsts, edges)))
+
+    @cached_property
+    def samples(self) -> Samples:
+        """One entry from a random place in each of a tensor's equal stretches, so that no column is favoured."""
+        sizes = torch.tensor(self.layout.sizes)
+        counts = (4 * sizes.sqrt()).long().clamp_max(MAX_SAMPLES).minimum(sizes)
+        firsts = starts_of(counts)
+        owners = torch.repeat_interleave(counts)
+        places = torch.arange(len(owners)) - firsts[owners]
+        low, high = ((places + side) * sizes[owners] // counts[owners] for side in (0, 1))
+        positions = starts_of(sizes)[owners] + low + random_words(torch.tensor(0), len(owners)) % (high - low)
+        return Samples(*(column.to(self.layout.device) for column in (positions, owners, places, counts, firsts[:-1])))
+
+    def positions(self, indices: Tensor, counts: Tensor) -> Tensor:
+        """The places in the vector of one payload's entries, without any padding at the end of `indices`."""
+        starts = primitives.repeat(self.table.starts[:-1], counts.long())
+        return starts.add_(indices[: len(starts)])

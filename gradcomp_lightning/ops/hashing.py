@@ -1,0 +1,43 @@
+"""Randomness as a function of a seed on the device: no generator state and no host sync."""
+
+import torch
+from torch import Tensor
+
+GOLDEN = 0x9E3779B97F4A7C15
+MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+NOISE_BITS = 23
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _scramble(z: Tensor) -> Tensor:
+    """The output function of SplitMix64 (Steele et al. 2014), in place."""
+    for shift, multiplier in zip((30, 27, 31), (*MULTIPLIERS, 1), strict=True):
+        z.bitwise_xor_((z >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(_signed(multiplier))
+    return z
+
+
+def mix_seed(seed: Tensor, salt: int) -> Tensor:
+    """A non-negative int64 seed that is unrelated to `seed` and to the results for other salts."""
+    return _scramble(seed + _signed((salt + 1) * GOLDEN)).bitwise_and_(2**63 - 1)
+
+
+def random_words(seed: Tensor, count: int) -> Tensor:
+    """The first `count` outputs of SplitMix64, as int64."""
+    return _scramble(torch.arange(1, count + 1, device=seed.device).mul_(_signed(GOLDEN)).add_(seed))
+
+
+class Noise:
+    """A matrix of uniform numbers in [0, 1): the fractional part of a row's number plus a column's.
+
+    Any two entries are independent, so rounding with them has the mean and variance of fully independent rounding.
+    """
+
+    def __init__(self, seed: Tensor, rows: int, columns: int) -> None:
+        numbers = random_words(seed, columns + rows).bitwise_and_(2**NOISE_BITS - 1).float().mul_(2.0**-NOISE_BITS)
+        self._columns, self._rows = numbers[:columns], numbers[columns:, None]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return torch.add(self._rows[rows], self._columns).frac_()

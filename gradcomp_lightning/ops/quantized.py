@@ -1,0 +1,85 @@
+"""A packed code for every entry and a scale for every block."""
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.ops import tiles
+from gradcomp_lightning.ops.backend import twinned
+from gradcomp_lightning.ops.grid import Grid, restore_rows, round_rows
+from gradcomp_lightning.ops.hashing import Noise
+from gradcomp_lightning.ops.layout import Layout
+from gradcomp_lightning.ops.packing import pack, unpack
+from gradcomp_lightning.ops.wire import Field, Payload, Source, Wire
+
+
+def check_block(block: int, smallest: int) -> None:
+    if not smallest <= block <= 4096 or block & block - 1:
+        raise ValueError(f"The block size must be a power of two from {smallest} to 4096, not {block}.")
+
+
+def block_fields(layout: Layout, bits: int) -> dict[str, Field]:
+    return {
+        "codes": Field(torch.uint8, layout.size * bits // 8),
+        "scales": Field(torch.bfloat16, layout.size // layout.align),
+    }
+
+
+def filled_rows(layout: Layout, rows: slice) -> Tensor | int:
+    return layout.filled[rows, None] if layout.padded else layout.align
+
+
+class QuantizedWire(Wire):
+    """Every entry rounded to `grid`, in blocks of `layout.align` entries."""
+
+    def __init__(self, layout: Layout, grid: Grid) -> None:
+        check_block(layout.align, 32)
+        self.layout = layout
+        self.grid = grid
+        self.keeps_zeros = grid.keeps_zeros
+        self.unit = layout.align
+
+    def fields(self) -> dict[str, Field]:
+        return block_fields(self.layout, self.grid.bits)
+
+    def encode(self, source: Source, seed: Tensor | None = None) -> Payload:
+        if self.grid.random and seed is None:
+            raise ValueError(f"A {self.grid.kind} grid rounds at random and needs a seed.")
+        payload = self.empty()
+        quantize(source, self.layout, self.grid, seed if self.grid.random else None, payload)
+        return payload
+
+    def decode(self, payloads: Payload, out: Tensor) -> None:
+        dequantize(out, self.layout, self.grid, payloads)
+
+    def check(self, payload: Payload) -> None:
+        super().check(payload)
+        if payload["scales"].signbit().any():
+            raise ValueError("The payload has a negative scale.")
+
+    def resized(self, size: int) -> "QuantizedWire":
+        return QuantizedWire(Layout([(size,)], self.layout.align, self.layout.device), self.grid)
+
+
+@twinned
+def quantize(source: Source, layout: Layout, grid: Grid, seed: Tensor | None, payload: Payload) -> None:
+    scales = payload["scales"].view(-1, 1)
+    packed = payload["codes"].view(len(scales), -1)
+    noise = None if seed is None else Noise(seed, len(scales), layout.align)
+    work = tiles.scratch(layout.size, source.device).view(-1, layout.align)
+    for rows, x in tiles.encoding(source, layout):
+        codes, scales[rows] = round_rows(grid, x, work[: len(x)], filled_rows(layout, rows), noise and noise[rows])
+        pack(codes, grid.bits, packed[rows])
+
+
+@twinned
+def dequantize(out: Tensor, layout: Layout, grid: Grid, payloads: Payload) -> None:
+    scales = payloads["scales"].float().unsqueeze(2)
+    ranks, blocks, _ = scales.shape
+    packed = payloads["codes"].unflatten(1, (blocks, -1))
+    work = tiles.scratch(layout.size, out.device).view(-1, layout.align)
+    for rows, total in tiles.decoding(out, layout, ranks):
+        for rank in range(ranks):
+            codes = unpack(packed[rank, rows], layout.align, grid.bits)
+            values = restore_rows(grid, codes, scales[rank, rows], work[: len(total)] if rank else total)
+            if rank:
+                total.add_(values)
