@@ -1,0 +1,143 @@
+"""The public face of gradient processing."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from gradcomp_lightning.optimizer_hooks import unwrap
+from gradcomp_lightning.processing.attachment import Attachment
+from gradcomp_lightning.processing.chain import Chain
+from gradcomp_lightning.processing.config import GradientProcessingConfig
+from gradcomp_lightning.processing.gradients import Gradients
+from gradcomp_lightning.settings import coerce
+
+STATE_VERSION = 1
+
+
+def _as_float(value: Tensor | float) -> float:
+    """The shortest decimal that is this float32, so that a setting of 0.1 reads back as 0.1."""
+    return float(str(value.cpu().numpy())) if isinstance(value, Tensor) else value
+
+
+class GradientProcessor:
+    """Runs the stages of a `GradientProcessingConfig` on gradients, in place.
+
+    Either call `process_gradients` once per step, or `attach` an optimizer. Each attached optimizer has its own
+    state, numbered in the order of attachment; the getters take that number as `index`.
+    """
+
+    def __init__(self, config: GradientProcessingConfig | Mapping[str, Any] | None = None) -> None:
+        self._attachments: list[Attachment] = []
+        self.set_config(config)
+
+    @classmethod
+    def with_defaults(cls) -> "GradientProcessor":
+        """A processor with every stage off, which only records norms."""
+        return cls()
+
+    def get_config(self) -> GradientProcessingConfig:
+        return self._config
+
+    def set_config(self, config: GradientProcessingConfig | Mapping[str, Any] | None) -> None:
+        """Use `config` from the next step on, and reset the state. Optimizers stay attached."""
+        self._config = coerce({} if config is None else config, GradientProcessingConfig, "config")
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all norms, thresholds and averages, and restart the noise."""
+        self._chains = [Chain(self._config, index) for index in range(max(1, len(self._attachments)))]
+
+    def process_gradients(self, gradients: Iterable[Tensor | None]) -> None:
+        """Process one step's synchronized, unscaled gradients. Keep their order, with None for a missing one."""
+        if isinstance(gradients, Tensor):
+            gradients = [gradients]
+        gradients = list(gradients)
+        with torch.no_grad():
+            self._chains[0].run(Gradients(gradients))
+
+    def attach(self, optimizer: Any, scaler: Any = None) -> RemovableHandle:
+        """Process the gradients inside each `optimizer.step()`. Pass the `GradScaler` if there is one.
+
+        Attaching an optimizer again changes nothing but its scaler. After `remove()` on the result, the next optimizer
+        to be attached takes over this one's state.
+        """
+        optimizer = unwrap(optimizer)
+        own = [index for index, old in enumerate(self._attachments) if old.active and old.optimizer is optimizer]
+        free = [index for index, old in enumerate(self._attachments) if not old.active]
+        index = (own or free or [len(self._attachments)])[0]
+        attachment = Attachment(optimizer, scaler, functools.partial(self._chain, index))
+        if own:
+            self._attachments[index].handle.remove()
+        self._attachments[index : index + 1] = [attachment]
+        if index == len(self._chains):
+            self._chains.append(Chain(self._config, index))
+        return attachment.handle
+
+    def detach(self) -> None:
+        """Let go of all optimizers. The state is kept."""
+        for attachment in self._attachments:
+            attachment.handle.remove()
+        self._attachments = []
+
+    def _chain(self, index: int) -> Chain:
+        if not 0 <= index < len(self._chains):
+            raise IndexError(f"There is no optimizer {index}: the processor has state for {len(self._chains)}.")
+        return self._chains[index]
+
+    def get_current_clip_norm(self, index: int = 0) -> float | None:
+        """The clipping threshold; None if clipping is off."""
+        clipping = self._chain(index).clipping
+        return None if clipping is None else _as_float(clipping.threshold)
+
+    def get_current_noise_scale(self, index: int = 0) -> float | None:
+        """The standard deviation of the next step's noise; None if noise is off."""
+        chain = self._chain(index)
+        return None if chain.noise is None else _as_float(chain.noise.scale_at(chain.steps))
+
+    def get_gradient_norm_stats(self, index: int = 0) -> tuple[float, float, float] | None:
+        """Mean, standard deviation and maximum of the recent unclipped norms; None before the first."""
+        norms = self._chain(index).norms.recent().double()
+        return (norms.mean().item(), norms.std(correction=0).item(), norms.max().item()) if len(norms) else None
+
+    def metric_tensors(self) -> dict[str, Tensor]:
+        """`metrics` as scalars on the device, without waiting for it. The norm is NaN before the first valid step."""
+        return {
+            f"gradients/optimizer_{index}/{name}" if index else f"gradients/{name}": value
+            for index, chain in enumerate(self._chains)
+            for name, value in chain.metrics().items()
+        }
+
+    def metrics(self) -> dict[str, float]:
+        """The last valid step's `gradients/norm`, `gradients/clip_norm` and `gradients/noise_scale`, if it had them."""
+        values = {key: _as_float(value) for key, value in self.metric_tensors().items()}
+        return {key: value for key, value in values.items() if not math.isnan(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state as plain data and CPU tensors. With sharded gradients, call it on every rank."""
+        return {"version": STATE_VERSION, "optimizers": [chain.state_dict() for chain in self._chains]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the state, before or after `attach`. The config stays; a stage that `state` lacks starts anew."""
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"Expected gradient processing state of version {STATE_VERSION}, "
+                f"but found version {state.get('version')!r} and the keys {list(state)}."
+            )
+        saved = state["optimizers"]
+        chains = [Chain(self._config, index) for index in range(max(len(saved), len(self._attachments)))]
+        for chain, chain_state in zip(chains, saved, strict=False):
+            chain.load_state_dict(chain_state)
+        self._chains = chains
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Launchers pickle callbacks. As plain data, no live tensor becomes memory that all ranks share.
+        return {"config": self._config, "state": self.state_dict()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        GradientProcessor.__init__(self, pickled["config"])
+        self.load_state_dict(pickled["state"])
