@@ -99,6 +99,7 @@ class Gradients:
 
     def __init__(self, gradients: Sequence[Tensor | None]) -> None:
         groups: dict[tuple[Any, ...], Group] = {}
+        key: tuple[Any, ...]
         for position, source in enumerate(gradients):
             if source is None:
                 continue
