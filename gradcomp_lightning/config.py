@@ -1,0 +1,102 @@
+"""What to compress with, and how."""
+
+import fnmatch
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradcomp_lightning.methods import CompressionMethod, NoCompression
+from gradcomp_lightning.settings import Settings
+from gradcomp_lightning.spec import format_spec, read_method, read_settings
+
+
+@dataclass(frozen=True)
+class CompressionConfig(Settings):
+    """A method and the settings around it. docs/configuration.md describes each field."""
+
+    method: CompressionMethod = read_method("default")  # noqa: RUF009
+    error_feedback: bool = True
+    error_feedback_momentum: float | None = None
+    """The share of the residual that is carried into the next step. None: the method's own."""
+    warmup_steps: int = 0
+    local_steps: int = 1
+    seed: int = 0
+    overrides: Mapping[str, CompressionMethod] | tuple[tuple[str, CompressionMethod], ...] = ()
+    """Other methods for the parameters whose names match a glob pattern. The first match wins."""
+    residual_dtype: Literal["float32", "bfloat16"] = "float32"
+    take_over_momentum: bool | None = None
+    """Whether the residual replaces the optimizer's momentum. None: for the methods that need it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "method", read_method(self.method))
+        try:
+            pairs = dict(self.overrides or ()).items()
+        except (TypeError, ValueError):
+            raise ValueError(f"overrides must map name patterns to methods, not be {self.overrides!r}.") from None
+        overrides = tuple((str(pattern).strip(), read_method(method or NoCompression())) for pattern, method in pairs)
+        object.__setattr__(self, "overrides", overrides)
+        dtype = str(self.residual_dtype).strip().lower().removeprefix("torch.")
+        object.__setattr__(self, "residual_dtype", {"fp32": "float32", "bf16": "bfloat16"}.get(dtype, dtype))
+        super().__post_init__()
+
+    def validate(self) -> None:
+        decay = self.error_feedback_momentum
+        self.require(decay is None or 0 <= decay <= 1, "error_feedback_momentum", "from 0 to 1")
+        self.require(self.warmup_steps >= 0, "warmup_steps", "at least 0")
+        self.require(self.local_steps >= 1, "local_steps", "at least 1")
+
+    def method_for(self, name: str) -> CompressionMethod:
+        matches = (method for pattern, method in dict(self.overrides).items() if fnmatch.fnmatchcase(name, pattern))
+        return next(matches, self.method)
+
+    def check_overrides(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for pattern in dict(self.overrides):
+            if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+                raise ValueError(
+                    f"The override pattern {pattern!r} matches no trainable parameter. A pattern must match a whole "
+                    f"name, with * as the wildcard. The names begin: {', '.join(names[:8])}."
+                )
+
+    def decay_for(self, method: CompressionMethod) -> float:
+        """The share of `method`'s residual that is carried over; 0 if it keeps none."""
+        if not self.error_feedback or not method.uses_residual:
+            return 0.0
+        return method.residual_decay if self.error_feedback_momentum is None else self.error_feedback_momentum
+
+    def takes_momentum(self, method: CompressionMethod) -> bool:
+        if self.take_over_momentum is not None:
+            return self.take_over_momentum
+        feedback = self.decay_for(method) > 0 or not method.uses_residual
+        return method.delays_gradient and feedback and self.local_steps == 1
+
+    def momentum_taker(self) -> CompressionMethod | None:
+        """The first of this config's methods that takes over the optimizer's momentum."""
+        return next(filter(self.takes_momentum, [self.method, *dict(self.overrides).values()]), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: the method's name and fields beside the config's own."""
+        own = {name: getattr(self, name) for name in self.field_names()[1:]}
+        overrides = {pattern: method.to_dict() for pattern, method in dict(self.overrides).items()}
+        return {**self.method.to_dict(), **own, "overrides": overrides}
+
+    def to_spec(self) -> str:
+        """The shortest spec string that gives this config."""
+        return format_spec(self.method, self, dict(self.overrides))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "CompressionConfig":
+        return cls(**read_settings(data, cls.field_names()))
+
+
+ConfigLike = CompressionConfig | CompressionMethod | Mapping[str, Any] | str | None
+
+
+def resolve_config(config: ConfigLike = None) -> CompressionConfig:
+    """A config from any of its forms. None means the spec string in `GRADCOMP_CONFIG`, or else the default."""
+    if config is None:
+        config = os.environ.get("GRADCOMP_CONFIG", "").strip() or "default"
+    if isinstance(config, CompressionConfig):
+        return config
+    return CompressionConfig.from_dict(config if isinstance(config, Mapping) else {"method": config})

@@ -1,0 +1,65 @@
+"""Reading values and times from a GPU without making the host wait for it."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def may_be_set(flag: Tensor) -> bool:
+    """False only if the flag is known to be clear. On a GPU, looking would stall the host."""
+    return not flag.is_cpu or bool(flag)
+
+
+def _mark(device: torch.device, timed: bool = False) -> torch.Event:
+    event = torch.Event(device, enable_timing=timed)
+    event.record(torch.accelerator.current_stream(device))
+    return event
+
+
+class Later:
+    """A copy to the host that starts now and is read a step later, when it has long arrived."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._arrived = None if tensor.is_cpu else _mark(tensor.device)
+
+    def get(self) -> Any:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.tolist()
+
+
+class Stopwatch:
+    """Adds up the time that the device spends in `running()` blocks."""
+
+    def __init__(self) -> None:
+        self._ms = 0.0
+        self._spans: deque[tuple[torch.Event, torch.Event]] = deque()
+
+    @contextmanager
+    def running(self, device: torch.device) -> Iterator[None]:
+        if device.type == "cpu":
+            began = time.perf_counter()
+            yield
+            self._ms += 1e3 * (time.perf_counter() - began)
+            return
+        start = _mark(device, timed=True)
+        yield
+        self._spans.append((start, _mark(device, timed=True)))
+        while self._spans and self._spans[0][1].query():
+            self._collect()
+
+    def _collect(self) -> None:
+        start, end = self._spans.popleft()
+        end.synchronize()
+        self._ms += start.elapsed_time(end)
+
+    def total_ms(self) -> float:
+        while self._spans:
+            self._collect()
+        return self._ms

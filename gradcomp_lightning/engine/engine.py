@@ -1,0 +1,93 @@
+"""The one engine under every interface: it averages named tensors over ranks, with error feedback."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine.exchange import Exchange
+from gradcomp_lightning.engine.group import CompressedGroup, Group, Scratch, Slot, site_for
+from gradcomp_lightning.engine.live_rows import LiveRows
+from gradcomp_lightning.engine.plan import plan_groups
+from gradcomp_lightning.engine.stats import Meter
+from gradcomp_lightning.engine.transaction import Transaction
+
+
+class Engine:
+    """Holds the state of a fixed list of tensors. Each step is a `Transaction`."""
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        config: CompressionConfig,
+        device: torch.device,
+        exchange: Exchange | None = None,
+        meter: Meter | None = None,
+        scratch: Scratch | None = None,
+    ) -> None:
+        self.slots, self.config, self.device = {slot.name: slot for slot in slots}, config, device
+        self.exchange, self.meter = exchange or Exchange(), meter or Meter()
+        scratch = scratch or Scratch(device)
+        self.groups: list[Group] = []
+        for method, members in plan_groups(slots, {slot.name: config.method_for(slot.name) for slot in slots}):
+            site = site_for(members[0].name, config.seed, device, self.exchange.sharded)
+            self.groups.append(CompressedGroup(members, method, config, scratch, site) if method else Group(members))
+        self.compressed = [group for group in self.groups if isinstance(group, CompressedGroup)]
+        self.group_of = {name: group for group in self.groups for name in group.names}
+        self.residuals = {name: view for group in self.compressed for name, view in group.residuals.items()}
+        leaky = [slot for group in self.compressed if not group.codec.keeps_zeros for slot in group.slots]
+        self.live_rows = LiveRows({slot.name: slot.shape[0] for slot in leaky if len(slot.shape) > 1}, device)
+        self.steps = torch.zeros((), dtype=torch.int64, device=device)
+        """Steps committed. It lives on the device, where a step is rolled back without the host knowing."""
+        self._steps_at_most = 0
+        self._warm = False
+        self._backup: list[Tensor] = []
+
+    def set_steps(self, steps: int) -> None:
+        self.steps.fill_(steps)
+        self._steps_at_most, self._warm = steps, False
+        self.live_rows.rewatch()
+        self._backup = []
+
+    def reset(self) -> None:
+        for group in self.compressed:
+            group.reset()
+        self.live_rows.buffer.zero_()
+        self.set_steps(0)
+
+    def buffers(self) -> list[Tensor]:
+        return [self.steps, self.live_rows.buffer, *(buffer for group in self.compressed for buffer in group.buffers())]
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """Views of the state of each compressed tensor, by name and then by kind."""
+        state = {name: views for group in self.compressed for name, views in group.state().items()}
+        for name, flags in self.live_rows.flags.items():
+            state[name]["live_rows"] = flags
+        return state
+
+    def begin(self, scale: Tensor | None = None, continued: bool = False) -> Transaction:
+        """Start a step on tensors that carry the loss scale `scale`.
+
+        A step with a scale is rolled back if any rank has a non-finite value. `continued` makes that undo the step
+        before it too: both feed the same optimizer step.
+        """
+        if not self._warm and self._steps_at_most >= self.config.warmup_steps:
+            self._warm = self.config.warmup_steps == 0 or int(self.steps) >= self.config.warmup_steps
+        self._steps_at_most += 1
+        if scale is not None and not self._backup:
+            self._backup = [buffer.clone() for buffer in self.buffers()]
+        elif scale is not None and not continued:
+            for saved, buffer in zip(self._backup, self.buffers(), strict=True):
+                saved.copy_(buffer)
+        self.live_rows.begin()
+        return Transaction(self, scale)
+
+    @property
+    def compressing(self) -> bool:
+        """Whether the latest step was past the warm-up."""
+        return self._warm
+
+    def roll_back(self, when: Tensor) -> None:
+        for saved, buffer in zip(self._backup, self.buffers(), strict=True):
+            torch.where(when, saved, buffer, out=buffer)

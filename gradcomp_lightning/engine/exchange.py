@@ -1,0 +1,69 @@
+"""How messages reach the other ranks."""
+
+from collections.abc import Generator
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from gradcomp_lightning.methods.codec import Gathered, Message, Packed, Rounds, Summed
+from gradcomp_lightning.ops import Payload
+
+
+class Pending(Protocol):
+    def wait(self) -> Any: ...
+
+
+_T = TypeVar("_T")
+Waits = Generator[Pending, None, _T]
+"""Work that starts a transfer, yields it, and is resumed once the transfer is complete."""
+
+
+class Exchange:
+    """The exchange of a single process; subclasses reach other ranks."""
+
+    rank = 0
+    world_size = 1
+    sharded = False
+
+    def __init__(self) -> None:
+        self.bytes_sent = 0.0
+
+    def dense_bytes(self, nbytes: int) -> float:
+        """What plain DDP would send from this rank to average `nbytes`."""
+        return nbytes
+
+    def average(self, message: Summed) -> Waits[None]:
+        self.bytes_sent += message.tensor.nbytes
+        yield from ()
+
+    def gather(self, payload: Payload) -> Waits[Payload]:
+        self.bytes_sent += sum(tensor.nbytes for tensor in payload.values())
+        yield from ()
+        return {name: tensor[None] for name, tensor in payload.items()}
+
+    def agree(self, report: Payload) -> Waits[Payload]:
+        """Gather the engine's own report on a step. It is no part of a payload, and alone it costs nothing."""
+        if self.world_size > 1:
+            return (yield from self.gather(report))
+        return {name: tensor[None] for name, tensor in report.items()}
+
+    def average_packed(self, message: Packed) -> Waits[None]:
+        payloads = yield from self.gather(message.wire.encode(message.source, message.seed))
+        if message.out is not None:
+            message.wire.decode(payloads, message.out)
+
+    def carry(self, rounds: Rounds) -> Waits[None]:
+        """Run a codec's rounds to their end."""
+        reply: dict[str, Tensor] | None = None
+        while True:
+            try:
+                message: Message = rounds.send(reply)
+            except StopIteration:
+                return
+            reply = None
+            if isinstance(message, Gathered):
+                reply = yield from self.gather(message.payload)
+            elif isinstance(message, Summed):
+                yield from self.average(message)
+            else:
+                yield from self.average_packed(message)

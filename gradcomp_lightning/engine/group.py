@@ -1,0 +1,155 @@
+"""Tensors that travel together: their residual, their codec, and one step of both."""
+
+import zlib
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine.exchange import Exchange, Waits
+from gradcomp_lightning.methods import CompressionMethod
+from gradcomp_lightning.methods.codec import Site, Step, Summed
+from gradcomp_lightning.ops import Layout, Shape, Source
+
+
+class Slot(NamedTuple):
+    """A tensor that the engine averages."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Group:
+    """Tensors that go dense, in their own dtype."""
+
+    method: CompressionMethod | None = None
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = list(slots)
+        self.names = [slot.name for slot in slots]
+        self._dense = Layout([slot.shape for slot in slots])
+        self.nbytes = sum(size * slot.dtype.itemsize for size, slot in zip(self._dense.sizes, slots, strict=True))
+
+    def run_dense(self, tensors: list[Tensor], outs: list[Tensor] | None, exchange: Exchange) -> Waits[None]:
+        if outs is tensors and len(tensors) == 1 and tensors[0].is_contiguous():
+            yield from exchange.average(Summed("values", tensors[0].view(-1)))
+            return
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        yield from exchange.average(Summed("values", flat))
+        if outs is not None:
+            torch._foreach_copy_(outs, self._dense.views(flat))
+
+
+class Scratch:
+    """One fp32 buffer through which groups stage their tensors, one group at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._buffer = torch.empty(0, device=device)
+        self._views: dict[Layout, tuple[Tensor, list[Tensor]]] = {}
+
+    def lend(self, layout: Layout) -> tuple[Tensor, list[Tensor]]:
+        if layout not in self._views:
+            if len(self._buffer) < layout.size:
+                self._views.clear()
+                self._buffer = self._buffer.new_empty(layout.size)
+            flat = self._buffer[: layout.size]
+            self._views[layout] = flat, layout.views(flat)
+        return self._views[layout]
+
+
+def site_for(name: str, seed: int, device: torch.device | str = "cpu", sharded: bool = False) -> Site:
+    """The site of the group that starts with the tensor `name`."""
+    return Site(device, zlib.crc32(f"{seed}:{name}".encode()) >> 1, sharded)
+
+
+class CompressedGroup(Group):
+    """Tensors that share a method, with error feedback around its codec."""
+
+    method: CompressionMethod
+
+    def __init__(
+        self, slots: Sequence[Slot], method: CompressionMethod, config: CompressionConfig, scratch: Scratch, site: Site
+    ) -> None:
+        super().__init__(slots)
+        self.method, self.site, self.scratch = method, site, scratch
+        self.codec = method.codec([slot.shape for slot in slots], site)
+        self.layout = layout = self.codec.layout
+        self.decay = config.decay_for(method)
+        self.residual = layout.zeros(getattr(torch, config.residual_dtype)) if self.decay else None
+        self.residuals = (
+            {} if self.residual is None else dict(zip(self.names, layout.views(self.residual), strict=True))
+        )
+        self.method_state = self.codec.create_state()
+        self.norms = torch.zeros(2, device=site.device)
+        ends = [*layout.offsets[1:], layout.size]
+        gaps = [torch.arange(at + size, end) for at, size, end in zip(layout.offsets, layout.sizes, ends, strict=True)]
+        self._padding = torch.cat(gaps).to(site.device)
+
+    def buffers(self) -> list[Tensor]:
+        return [*self.method_state.values(), *([] if self.residual is None else [self.residual])]
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """Views of the state, by tensor name and then by kind."""
+        state: dict[str, dict[str, Tensor]] = {name: {} for name in self.names}
+        for name, residual in self.residuals.items():
+            state[name]["residual"] = residual
+        for kind, buffer in self.method_state.items():
+            for name, view in zip(self.names, self.codec.split_state(buffer), strict=True):
+                state[name][kind] = view
+        return state
+
+    def reset(self) -> None:
+        if self.residual is not None:
+            self.residual.zero_()
+        self.method_state = self.codec.create_state()
+
+    def _in_place(self, tensors: list[Tensor]) -> bool:
+        """Whether the codec can work on the caller's memory, with no staging."""
+        dtypes = (torch.float32, torch.bfloat16, torch.float16) if self.codec.takes_half else (torch.float32,)
+        return (
+            len(tensors) == 1 and not self.layout.padded and tensors[0].dtype in dtypes and tensors[0].is_contiguous()
+        )
+
+    def run(
+        self,
+        tensors: list[Tensor],
+        outs: list[Tensor] | None,
+        exchange: Exchange,
+        number: Tensor,
+        scale: Tensor | None = None,
+        idle: Collection[str] = (),
+    ) -> Waits[None]:
+        staged = scale is not None or not self._in_place(tensors) or (outs is not None and not self._in_place(outs))
+        if staged:
+            values, views = self.scratch.lend(self.layout)
+            torch._foreach_copy_(views, tensors)
+            if self.layout.padded:
+                values.index_fill_(0, self._padding, 0)
+            if scale is not None:
+                values.div_(scale)
+            out = values
+        else:
+            values = tensors[0].view(-1)
+            out = self.scratch.lend(self.layout)[0] if outs is None else outs[0].view(-1)
+
+        # DDP drops the result for a parameter that no rank used, so a rank that did not use it keeps its residual.
+        held = [(view, view.clone()) for name, view in self.residuals.items() if name in idle] if idle else []
+        for view, _ in held:
+            view.zero_()
+
+        source = Source(values, self.residual, self.decay)
+        self.norms = source.norms
+        step = Step(source, out, number, self.site, exchange.rank, wants_result=outs is not None)
+        yield from exchange.carry(self.codec.run(step))
+
+        for view, kept in held:
+            view.add_(kept)
+        if self.layout.padded and self.residual is not None:
+            self.residual.index_fill_(0, self._padding, 0)
+        if staged and outs is not None:
+            if scale is not None:
+                out.mul_(scale)
+            torch._foreach_copy_(outs, views)

@@ -1,0 +1,79 @@
+"""The saved form of an engine's state: only tensors, numbers, strings and dicts, keyed by tensor name."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradcomp_lightning.engine.engine import Engine
+
+STATE_VERSION = 1
+State = dict[str, Any]
+# These mean the same under every method.
+_PORTABLE = ("residual", "live_rows")
+
+
+def save_state(engines: Sequence[Engine]) -> State:
+    """CPU copies of the engines' state."""
+    tensors = {}
+    for engine in engines:
+        state, steps = engine.state(), int(engine.steps)
+        for name, group in engine.group_of.items():
+            copies = {kind: view.to("cpu", copy=True) for kind, view in state.get(name, {}).items()}
+            tensors[name] = {"method": group.method.name if group.method else "none", "steps": steps, "state": copies}
+    return {"version": STATE_VERSION, "tensors": tensors}
+
+
+def check_version(state: Mapping[str, Any]) -> None:
+    if state and state.get("version") != STATE_VERSION:
+        raise ValueError(
+            f"This compression state has format version {state.get('version')!r}, and this release of "
+            f"gradcomp-lightning reads version {STATE_VERSION}. A higher version needs a newer release."
+        )
+
+
+def load_state(engines: Sequence[Engine], state: Mapping[str, Any]) -> str | None:
+    """Replace the engines' state with what fits of `state`. If not all does, return a sentence on what was kept."""
+    check_version(state)
+    saved = state.get("tensors", {})
+    kept: Counter[str] = Counter()
+    for engine in engines:
+        engine.reset()
+        engine.set_steps(max((saved[name]["steps"] for name in engine.group_of if name in saved), default=0))
+        for name, views in engine.state().items():
+            method, entry = engine.group_of[name].method, saved.get(name)
+            if entry is None or method is None:
+                continue
+            for kind, tensor in entry["state"].items():
+                same_meaning = kind in _PORTABLE or entry["method"] == method.name
+                if same_meaning and kind in views and views[kind].shape == tensor.shape:
+                    views[kind].copy_(tensor)
+                    kept[kind] += 1
+    dropped = Counter(kind for entry in saved.values() for kind in entry["state"]) - kept
+    changed = any(
+        name in saved and saved[name]["method"] != (group.method.name if group.method else "none")
+        for engine in engines
+        for name, group in engine.group_of.items()
+    )
+    if not dropped and not changed:
+        return None
+    return (
+        f"The saved compression state is for another method or model. Kept: {_list(kept)}. Dropped: {_list(dropped)}."
+    )
+
+
+def _list(counts: Counter[str]) -> str:
+    return ", ".join(f"{kind} of {count} tensors" for kind, count in counts.items()) or "nothing"
+
+
+def mean_state(states: Sequence[Mapping[str, Any]]) -> State:
+    """What every rank loads when the number of ranks changes. It keeps the mean residual."""
+    tensors = {}
+    for name, entry in states[0]["tensors"].items():
+        merged = {}
+        for kind, first in entry["state"].items():
+            stack = torch.stack([state["tensors"][name]["state"][kind] for state in states])
+            merged[kind] = stack.double().mean(0).to(first.dtype) if first.is_floating_point() else first
+        tensors[name] = {**entry, "state": merged}
+    return {**states[0], "tensors": tensors}

@@ -1,0 +1,164 @@
+"""One step of the engine, from the first tensor to commit or rollback."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.engine.device import may_be_set
+from gradcomp_lightning.engine.exchange import Pending, Waits
+from gradcomp_lightning.engine.group import CompressedGroup, Group
+from gradcomp_lightning.engine.live_rows import LiveRows, clear_rows, pack_flags
+
+if TYPE_CHECKING:
+    from gradcomp_lightning.engine.engine import Engine
+
+# Groups that may be on the link before the oldest is waited for.
+_IN_FLIGHT = 4
+
+
+class Transaction:
+    """One step: `submit` every tensor once, then `finish`.
+
+    Transfers start and are waited for only inside these calls, in an order that depends on nothing but the order of
+    submission. So all ranks pair the same collectives, however their timing differs.
+    """
+
+    def __init__(self, engine: "Engine", scale: Tensor | None) -> None:
+        self.engine, self.scale = engine, scale
+        self.compressed = engine.compressed if engine.compressing else []
+        self._tensors: dict[str, Tensor] = {}
+        self._outs: dict[str, Tensor] = {}
+        self._idle: set[str] = set()
+        self._missing = {group: len(group.names) for group in engine.groups}
+        self._flying: deque[tuple[Waits[None], Pending]] = deque()
+        self._probes: list[Tensor] = []
+        self._rows: dict[str, Tensor] = {}
+        self._watched = set(engine.live_rows.watched)
+        self._sealed = False
+        self._number = engine.steps - engine.config.warmup_steps
+        self.overflow: Tensor | None = None
+        """After `finish`: whether any rank had a non-finite value. None if nothing is compressed."""
+
+    def submit(
+        self, tensors: Mapping[str, Tensor], outs: Mapping[str, Tensor] | None = None, idle: Collection[str] = ()
+    ) -> None:
+        """Hand over tensors, and start the groups that they complete.
+
+        The means arrive by the end of `finish`, in place or else in `outs` (empty: nowhere). `idle` names tensors that
+        this rank did not use.
+        """
+        self._tensors.update(tensors)
+        self._outs.update(tensors if outs is None else outs)
+        self._idle.update(idle)
+        for name in tensors:
+            group = self.engine.group_of[name]
+            self._missing[group] -= 1
+            if not self._missing[group]:
+                self._resume(self._run(group, in_place=outs is None))
+                while len(self._flying) > _IN_FLIGHT:
+                    self._wait_for_oldest()
+
+    def watch(self, tensor: Tensor) -> None:
+        """Count a non-finite value in a tensor that travels dense as an overflow of this step."""
+        if self.scale is not None:
+            self._probes.append(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).abs().float())
+
+    def advance(self) -> None:
+        """With all tensors submitted: wait for the transfers under way, and start their next rounds."""
+        self.seal()
+        for _ in range(len(self._flying)):
+            self._wait_for_oldest()
+
+    def seal(self) -> None:
+        """With all tensors submitted: start the last transfer, on which the ranks agree about the step's fate."""
+        if self._sealed:
+            return
+        if absent := [name for group, count in self._missing.items() if count for name in group.names]:
+            absent = [name for name in absent if name not in self._tensors]
+            raise RuntimeError(f"This step got no tensor for {len(absent)} parameters, such as {absent[0]!r}.")
+        self._sealed = True
+        if self.engine.compressed:
+            self._resume(self._agree())
+
+    def finish(self) -> None:
+        """Complete all transfers, then commit the state or roll it back."""
+        self.seal()
+        while self._flying:
+            self._wait_for_oldest()
+        self._as_work(self._conclude)
+        exchange = self.engine.exchange
+        dense_bytes = exchange.dense_bytes(sum(group.nbytes for group in self.engine.groups))
+        self.engine.meter.count(len(self._tensors), dense_bytes, exchange.bytes_sent)
+        exchange.bytes_sent = 0.0
+
+    def _as_work(self, work: Callable[[], Pending | None]) -> Pending | None:
+        device = self.engine.device
+        with self.engine.meter.stopwatch.running(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return work()
+
+    def _resume(self, task: Waits[None]) -> None:
+        pending = self._as_work(lambda: next(task, None))
+        if pending is not None:
+            self._flying.append((task, pending))
+
+    def _wait_for_oldest(self) -> None:
+        task, pending = self._flying.popleft()
+        pending.wait()
+        self._resume(task)
+
+    def _run(self, group: Group, in_place: bool) -> Waits[None]:
+        engine = self.engine
+        tensors = [self._tensors[name] for name in group.names]
+        outs = tensors if in_place else [self._outs[name] for name in group.names] if self._outs else None
+        for name in self._watched.intersection(group.names):
+            self._rows[name] = LiveRows.observe(self._tensors[name])
+            if engine.live_rows.steps == 0 and name in engine.residuals:  # It may come from another method's state.
+                self._rows[name] |= LiveRows.observe(engine.residuals[name])
+        if isinstance(group, CompressedGroup) and self.compressed:
+            yield from group.run(tensors, outs, engine.exchange, self._number, self.scale, self._idle)
+            return
+        if self.scale is not None and engine.compressed:
+            norms = torch._foreach_norm(tensors, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
+            self.watch(torch.stack(norms))
+        yield from group.run_dense(tensors, outs, engine.exchange)
+
+    def _agree(self) -> Waits[None]:
+        live_rows = self.engine.live_rows
+        probes = [*self._probes, *(group.norms[0] for group in self.compressed)]
+        overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0
+        report = {"overflow": overflow.view(1).view(torch.uint8)}
+        if live_rows.watched:
+            report["live_rows"] = pack_flags(torch.cat([self._rows[name] for name in live_rows.watched]))
+        reports = yield from self.engine.exchange.agree(report)
+        self.overflow = reports["overflow"].view(torch.bool).any()
+        if live_rows.watched:
+            live_rows.merge(reports["live_rows"])
+
+    def _conclude(self) -> None:
+        engine = self.engine
+        engine.steps += 1
+        if self.compressed:
+            for name in engine.live_rows.watched:
+                for tensor in (self._outs.get(name), engine.residuals.get(name)):
+                    if tensor is not None:
+                        clear_rows(tensor, engine.live_rows.flags[name])
+            norms = torch.stack([group.norms for group in self.compressed])
+            kept = [group.norms[1] for group in self.compressed if group.residual is not None]
+            residual = torch.stack(kept).sum(0, keepdim=True) if kept else norms.new_zeros(1)
+            engine.meter.record_norms(torch.cat([norms.sum(0), residual]))
+        if self.overflow is not None and may_be_set(self.overflow):
+            self._spread(self.overflow)
+            if self.scale is not None:
+                engine.roll_back(self.overflow)
+        engine.live_rows.end()
+
+    def _spread(self, overflow: Tensor) -> None:
+        """Payloads are always finite, so an overflow reaches the ranks as a NaN in the first entry of each result."""
+        outs = [self._outs[name] for group in self.compressed for name in group.names] if self._outs else []
+        poison = torch.where(overflow, torch.nan, 1.0)
+        for dtype in {out.dtype for out in outs}:
+            firsts = [out.as_strided((1,), (1,)) for out in outs if out.dtype == dtype]
+            torch._foreach_mul_(firsts, poison.to(dtype))

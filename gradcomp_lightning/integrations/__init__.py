@@ -1,0 +1,1 @@
+"""Thin adapters for training frameworks. Each imports its framework only when it is used."""

@@ -1,0 +1,26 @@
+"""Bins fitted to the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.codec import Codec, Site, WireCodec
+from gradcomp_lightning.ops import BinnedWire, Layout, Shape
+
+
+@dataclass(frozen=True)
+class BimodalQuant(BlockMethod, name="bimodal"):
+    """A bin number per entry, and bin centres fitted by Lloyd-Max to the entries over their block's RMS."""
+
+    num_bins: int = 16
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(2 <= self.num_bins <= 256, "num_bins", "from 2 to 256")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return self.num_bins < 8
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        return WireCodec(BinnedWire(Layout(shapes, self.block_size, site.device), self.num_bins))

@@ -1,0 +1,26 @@
+"""What the methods that code every entry, with a scale per block, have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradcomp_lightning.methods.base import CompressionMethod
+from gradcomp_lightning.methods.codec import Site, WireCodec
+from gradcomp_lightning.ops import Grid, Layout, QuantizedWire, Shape
+
+
+@dataclass(frozen=True)
+class BlockMethod(CompressionMethod, abstract=True):
+    block_size: int = field(default=128, kw_only=True)
+
+    def validate(self) -> None:
+        size = self.block_size
+        self.require(32 <= size <= 4096 and size.bit_count() == 1, "block_size", "a power of two from 32 to 4096")
+
+    def grid_codec(self, grid: Grid, shapes: Sequence[Shape], site: Site) -> WireCodec:
+        wire = QuantizedWire(Layout(shapes, self.block_size, site.device), grid)
+        return WireCodec(wire, random=grid.kind in ("stochastic", "natural"))
+
+
+def nearest_grid(bits: int) -> Grid:
+    """The evenly spaced grid with the least error on gradients. Below 3 bits, a level for zero costs too much."""
+    return Grid("sign" if bits == 1 else "bell" if bits == 2 else "nearest", bits)

@@ -1,0 +1,156 @@
+"""A method at work on one group of tensors, and the messages through which it talks to the other ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, mix_seed
+from gradcomp_lightning.ops.wire import check_finite
+
+
+class Summed(NamedTuple):
+    """Replace the flat `tensor`, in place, with its mean over ranks."""
+
+    name: str
+    tensor: Tensor
+
+
+class Gathered(NamedTuple):
+    """Collect every rank's payload; sizes must agree. The reply has the same fields, shaped (ranks, length)."""
+
+    payload: Payload
+
+
+class Packed(NamedTuple):
+    """Average `source` over ranks in the format of `wire`, into `out` (None: nobody reads the mean).
+
+    Afterwards the source's residual holds what this rank has not delivered.
+    """
+
+    wire: Wire
+    source: Source
+    out: Tensor | None
+    seed: Tensor | None = None
+    prefix: str = ""
+
+
+Message = Summed | Gathered | Packed
+Rounds = Generator[Message, Any, None]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a codec runs."""
+
+    device: torch.device | str = "cpu"
+    seed: int = 0
+    """The same on every rank."""
+    sharded: bool = False
+    """Whether the exchange would cut packed payloads into shards."""
+
+
+@dataclass
+class Step:
+    """One use of a codec.
+
+    Groups share scratch memory: `source.values` must be consumed by the first message or before it, and `out` may be
+    written by the last message or after it.
+    """
+
+    source: Source
+    out: Tensor
+    number: Tensor
+    """Compressed steps so far, as a scalar on the device."""
+    site: Site
+    rank: int = 0
+    wants_result: bool = True
+    """False when only the payload is of interest."""
+
+    @cached_property
+    def shared_seed(self) -> Tensor:
+        return mix_seed(self.number, self.site.seed)
+
+    @cached_property
+    def own_seed(self) -> Tensor:
+        return mix_seed(self.shared_seed, self.rank + 1)
+
+
+class Codec(ABC):
+    """Turns each rank's source into the mean over ranks, in one or more rounds.
+
+    Building a codec is cheap; `create_state` allocates.
+    """
+
+    layout: Layout
+    keeps_zeros: bool = True
+    """Whether a row that is zero on every rank is zero in the result. If not, the engine sees to it."""
+    takes_half: bool = False
+    """Whether `source.values` and `out` may be bf16 or fp16."""
+    sends_changes: bool = False
+    """Whether the result is the sum of what `replay` gives for all steps so far."""
+
+    @abstractmethod
+    def fields(self) -> dict[str, Field]:
+        """Everything that one rank sends in a step."""
+
+    @abstractmethod
+    def run(self, step: Step) -> Rounds:
+        """Yield one message per round. Leave the mean in `step.out`, and the rest as `Source` describes."""
+
+    def replay(self, step: Step) -> Rounds:
+        """Decode a stored payload: the source is zero, there is no state, and the replies are the sender's."""
+        return self.run(step)
+
+    def create_state(self) -> dict[str, Tensor]:
+        """Allocate what lasts from step to step. The engine saves, restores and rolls it back in place."""
+        return {}
+
+    def split_state(self, buffer: Tensor) -> list[Tensor]:
+        """Each tensor's part of a state buffer."""
+        return self.layout.views(buffer)
+
+    def check(self, payload: Payload) -> None:
+        """Raise ValueError unless this codec could have sent `payload`."""
+        check_fields(payload, self.fields())
+        check_finite(payload)
+
+    def split(self, payload: Payload) -> list[Payload]:
+        """Each tensor's own payload. Only the codec of a `whole_model` method needs this."""
+        raise NotImplementedError
+
+
+def check_fields(payload: Payload, fields: dict[str, Field]) -> None:
+    if set(payload) != set(fields):
+        raise ValueError(f"The payload has the fields {sorted(payload)} in place of {sorted(fields)}.")
+    for name, (dtype, length) in fields.items():
+        tensor = payload[name]
+        if tensor.dtype != dtype or tensor.ndim != 1 or length not in (None, len(tensor)):
+            raise ValueError(
+                f"The payload's field {name!r} is {tensor.dtype} of shape {tuple(tensor.shape)}, but the method and "
+                f"shape call for {'some' if length is None else length} entries of {dtype}."
+            )
+
+
+class WireCodec(Codec):
+    """One round in one packed format."""
+
+    takes_half = True
+
+    def __init__(self, wire: Wire, random: bool = False) -> None:
+        self.wire, self.layout, self.keeps_zeros, self.random = wire, wire.layout, wire.keeps_zeros, random
+
+    def fields(self) -> dict[str, Field]:
+        return self.wire.fields()
+
+    def run(self, step: Step) -> Rounds:
+        out = step.out if step.wants_result else None
+        yield Packed(self.wire, step.source, out, step.own_seed if self.random else None)
+
+    def check(self, payload: Payload) -> None:
+        super().check(payload)
+        self.wire.check(payload)

@@ -1,0 +1,59 @@
+"""EF21 with momentum (Richtarik et al. 2021; Fatkhullin et al. 2023)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradcomp_lightning.methods.base import CompressionMethod
+from gradcomp_lightning.methods.codec import Codec, Packed, Rounds, Site, Step, WireCodec
+from gradcomp_lightning.methods.topk import TopK
+from gradcomp_lightning.ops import Shape, Source, accumulate
+
+
+@dataclass(frozen=True)
+class EF21(CompressionMethod, name="ef21"):
+    """u = momentum u + (1 - momentum) g; send c = top-k(u - h); h += c. The result is the mean of h."""
+
+    compression_ratio: float = 0.1
+    """The fraction of entries sent."""
+    momentum: float = 0.5
+
+    uses_residual = False
+
+    def validate(self) -> None:
+        self.require(0 < self.compression_ratio <= 1, "compression_ratio", "a fraction above 0 and at most 1")
+        self.require(0 <= self.momentum < 1, "momentum", "at least 0 and below 1")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return True
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        return EF21Codec(TopK(self.compression_ratio).codec(shapes, site), self.momentum)
+
+
+class EF21Codec(WireCodec):
+    """Stores u - h in place of h: top-k with plain error feedback on the changes of u then leaves exactly that."""
+
+    takes_half = False
+    sends_changes = True
+
+    def __init__(self, top: WireCodec, momentum: float) -> None:
+        super().__init__(top.wire)
+        self.momentum = momentum
+
+    def create_state(self) -> dict[str, Tensor]:
+        self.state = {kind: self.layout.zeros() for kind in ("momentum", "unsent", "estimate")}
+        return self.state
+
+    def replay(self, step: Step) -> Rounds:
+        return super().run(step)
+
+    def run(self, step: Step) -> Rounds:
+        change = accumulate(step.source).sub_(self.state["momentum"]).mul_(1 - self.momentum)
+        self.state["momentum"].add_(change)
+        source = Source(change, self.state["unsent"])
+        yield Packed(self.wire, source, step.out)
+        step.source.norms[1] = source.norms[1]
+        step.out.copy_(self.state["estimate"].add_(step.out))

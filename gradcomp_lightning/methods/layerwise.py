@@ -1,0 +1,85 @@
+"""Top-k under one budget for the whole model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count
+from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, WireCodec
+from gradcomp_lightning.methods.topk import TopK
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, TopKWire, accumulate, settle
+
+
+@dataclass(frozen=True)
+class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
+    """`base_ratio` of all entries. A layer's density is proportional to its RMS to the power of `sensitivity`."""
+
+    base_ratio: float = 0.05
+    sensitivity: float = 0.5
+
+    whole_model = True
+
+    def validate(self) -> None:
+        self.require(0 < self.base_ratio <= 1, "base_ratio", "a fraction above 0 and at most 1")
+        self.require(0 <= self.sensitivity <= 4, "sensitivity", "from 0 to 4")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return self.base_ratio < 1
+
+    def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
+        return self if TopK(self.base_ratio).for_tensor(shape, dtype) else None
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        return LayerwiseCodec(Layout(shapes, 1, site.device), self)
+
+
+def share_out(budget: int, sizes: Tensor, weights: Tensor) -> Tensor:
+    """Whole counts from 1 to `sizes` that add up to `budget`, with densities as near `weights` as those limits allow."""
+    room, spare = (sizes - 1).double(), budget - len(sizes)
+    weights = weights.double() / weights.max().clamp_min(1e-30) + 1e-9
+    ranked, order = weights.sort(descending=True, stable=True)
+    # If the j neediest layers are full, the rest get this level; the true level is the highest over all j.
+    full = room[order].cumsum(0) - room[order]
+    level = ((spare - full) / (ranked * room[order]).flip(0).cumsum(0).flip(0).clamp_min(1e-30)).max()
+    # Rounding the running total, in fixed point, keeps the sum exact.
+    shares = ((level * weights).clamp_max(1) * room * 2**20).long()
+    totals = (shares.cumsum(0) + 2**19) >> 20
+    return totals.diff(prepend=totals.new_zeros(1)) + 1
+
+
+class LayerwiseCodec(WireCodec):
+    """One small round averages the layers' energies, from which all ranks derive the same shares."""
+
+    wire: TopKWire
+
+    def __init__(self, layout: Layout, method: LayerwiseAdaptive) -> None:
+        self.budget = max(kept_count(method.base_ratio, layout.size), len(layout.sizes))
+        self.sensitivity = method.sensitivity
+        uniform = share_out(self.budget, torch.tensor(layout.sizes), torch.ones(len(layout.sizes)))
+        super().__init__(TopKWire(layout, uniform.tolist()))
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        return torch.tensor(self.layout.sizes, device=self.layout.device)
+
+    def fields(self) -> dict[str, Field]:
+        fields = self.wire.fields()
+        return {name: field if name == "counts" else field._replace(length=None) for name, field in fields.items()}
+
+    def run(self, step: Step) -> Rounds:
+        x, counts = accumulate(step.source), None
+        if len(self.layout.sizes) > 1:
+            energies = torch.stack(torch._foreach_norm(self.layout.views(x))).square_().div_(self._sizes)
+            yield Summed("energies", energies)
+            counts = share_out(self.budget, self._sizes, energies.pow(self.sensitivity / 2))
+        payload = self.wire.encode(Source(x), counts=counts)
+        settle(step.source, x.index_fill_(0, self.wire.chunks.positions(payload["indices"], payload["counts"]), 0))
+        del x
+        self.wire.decode((yield Gathered(payload)), step.out)
+
+    def split(self, payload: Payload) -> list[Payload]:
+        return self.wire.split(payload)

@@ -1,0 +1,43 @@
+"""One bit per entry (Bernstein et al. 2018; scaled, with error feedback, as in Karimireddy et al. 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, WireCodec
+from gradcomp_lightning.ops import Grid, Shape
+
+
+@dataclass(frozen=True)
+class SignSGD(BlockMethod, name="signsgd"):
+    """Each entry's sign, and each block's mean magnitude."""
+
+    majority_vote: bool = False
+    """Deliver the sign that most ranks sent (zero on a tie) times the ranks' mean magnitude."""
+
+    @property
+    def delays_gradient(self) -> bool:
+        return True
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        codec = self.grid_codec(Grid("sign", 1), shapes, site)
+        return VoteCodec(codec.wire) if self.majority_vote else codec
+
+
+class VoteCodec(WireCodec):
+    takes_half = False
+
+    def run(self, step: Step) -> Rounds:
+        everyone = yield Gathered(self.wire.encode(step.source))
+        residual, out, scales = step.source.residual, step.out, everyone["scales"]
+        # Every rank owes the difference between the mean of the payloads and the vote that is delivered for it.
+        if residual is not None:
+            self.wire.decode(everyone, out)
+            residual.add_(out)
+        votes = torch.empty_strided(scales.shape, scales.stride(), dtype=scales.dtype, device=scales.device)
+        self.wire.decode({**everyone, "scales": votes.copy_(scales.sign())}, out)
+        out.sign_().view(scales.shape[1], -1).mul_(scales.float().mean(0)[:, None])
+        if residual is not None:
+            residual.sub_(out)

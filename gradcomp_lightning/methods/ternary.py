@@ -1,0 +1,26 @@
+"""Three levels per entry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.codec import Codec, Site
+from gradcomp_lightning.ops import Grid, Shape
+
+
+@dataclass(frozen=True)
+class TernaryQuant(BlockMethod, name="ternary"):
+    """Entries above `threshold` times their block's RMS become plus or minus their mean magnitude; the rest zero."""
+
+    threshold: float = 0.6
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(self.threshold >= 0, "threshold", "at least 0")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return True
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        return self.grid_codec(Grid("ternary", 2, self.threshold), shapes, site)

@@ -1,0 +1,76 @@
+"""The entries that reach a threshold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from gradcomp_lightning.methods.base import CompressionMethod
+from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, check_fields
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, ThresholdWire, accumulate, settle
+
+_RMS_MULTIPLE = 2.0
+
+
+@dataclass(frozen=True)
+class Threshold(CompressionMethod, name="threshold"):
+    """Entries with magnitude at least `threshold`. None means twice each tensor's RMS, which suits any scale."""
+
+    threshold: float | None = None
+
+    def validate(self) -> None:
+        self.require(self.threshold is None or self.threshold >= 0, "threshold", "at least 0, or none")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return self.threshold != 0
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
+        return ThresholdCodec(Layout(shapes, 1, site.device), self.threshold)
+
+
+class ThresholdCodec(Codec):
+    """Ranks first tell each other how many entries pass. If a list of them would be no smaller, they go dense."""
+
+    def __init__(self, layout: Layout, threshold: float | None) -> None:
+        self.layout, self.threshold, self.wire = layout, threshold, ThresholdWire(layout)
+
+    def fields(self) -> dict[str, Field]:
+        return {"total": Field(torch.int64, 1), **self.wire.fields()}
+
+    def _goes_dense(self, total: int) -> bool:
+        fields = self.wire.fields().values()
+        return sum(f.dtype.itemsize * (total if f.length is None else f.length) for f in fields) >= 4 * self.layout.size
+
+    def run(self, step: Step) -> Rounds:
+        x = accumulate(step.source)
+        if self.threshold is None:
+            norms = torch._foreach_norm(self.layout.views(x))
+            thresholds = torch.stack(torch._foreach_mul(norms, [_RMS_MULTIPLE / n**0.5 for n in self.layout.sizes]))
+        else:
+            thresholds = x.new_full((len(self.layout.sizes),), self.threshold)
+        payload = self.wire.encode_above(Source(x), thresholds)
+        positions = self.wire.chunks.positions(payload["indices"], payload["counts"])
+        settle(step.source, x.index_fill_(0, positions, 0))
+        del x
+
+        totals = yield Gathered({"total": positions.new_full((1,), len(positions))})
+        longest = int(totals["total"].max())
+        if self._goes_dense(longest):
+            values = self.layout.zeros().index_copy_(0, positions, payload["values"])
+            yield Summed("values", values)
+            step.out.copy_(values)
+            return
+        for name in ("indices", "values"):
+            payload[name] = pad(payload[name], (0, longest - len(positions)))
+        self.wire.decode((yield Gathered(payload)), step.out)
+
+    def check(self, payload: Payload) -> None:
+        check_fields({name: payload[name] for name in payload.keys() & {"total"}}, {"total": self.fields()["total"]})
+        total = int(payload["total"])
+        if self._goes_dense(total):
+            check_fields(payload, {"total": self.fields()["total"], "values": Field(torch.float32, self.layout.size)})
+            return
+        check_fields(payload, {**self.fields(), "values": Field(torch.float32, total)})
+        self.wire.check(payload)

@@ -1,0 +1,39 @@
+"""The entries of largest magnitude."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count
+from gradcomp_lightning.methods.codec import Site, WireCodec
+from gradcomp_lightning.ops import BlockTopKWire, Layout, Shape, TopKWire
+
+_LARGEST_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class TopK(CompressionMethod, name="topk"):
+    """The ceil(k n) entries of largest magnitude of each tensor, or of each block."""
+
+    k: float = 0.01
+    block_size: int | None = None
+    bits: int | None = None
+    """Bits per value: 1 to 8, 16 for bf16, or None for fp32."""
+
+    def validate(self) -> None:
+        size, bits = self.block_size, self.bits
+        self.require(0 < self.k <= 1, "k", "a fraction above 0 and at most 1")
+        fits = size is None or (4 <= size <= _LARGEST_BLOCK and size.bit_count() == 1)
+        self.require(fits, "block_size", f"a power of two from 4 to {_LARGEST_BLOCK}, or none")
+        self.require(bits is None or 1 <= bits <= 8 or bits == 16, "bits", "1 to 8, 16 or none")
+
+    @property
+    def delays_gradient(self) -> bool:
+        return self.k < 1
+
+    def codec(self, shapes: Sequence[Shape], site: Site) -> WireCodec:
+        if self.block_size is None:
+            layout = Layout(shapes, 1, site.device)
+            return WireCodec(TopKWire(layout, [kept_count(self.k, size) for size in layout.sizes], self.bits))
+        count = kept_count(self.k, self.block_size)
+        layout = Layout(shapes, BlockTopKWire.alignment(self.block_size, count, self.bits), site.device)
+        return WireCodec(BlockTopKWire(layout, self.block_size, count, self.bits))

@@ -1,0 +1,5 @@
+"""Names that stand for spec strings."""
+
+PRESETS = {
+    "default": "powersgd:bits=4",
+}

@@ -1,0 +1,77 @@
+"""The one parser of spec strings and mappings: `name:key=value,...`, then `;pattern=spec` for each override."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradcomp_lightning.methods import CompressionMethod
+from gradcomp_lightning.methods.base import METHODS, method_name
+from gradcomp_lightning.presets import PRESETS
+from gradcomp_lightning.settings import Settings, match_keys
+
+
+def parse_spec(text: str) -> dict[str, Any]:
+    """A spec string as a mapping of strings."""
+    head, *tails = text.split(";")
+    name, _, pairs = head.partition(":") if "=" not in head.partition(":")[0] else ("", "", head)
+    data: dict[str, Any] = {"method": name.strip()} if name.strip() else {}
+    data.update(_pairs(pairs.split(","), text, "key=value"))
+    if overrides := _pairs(tails, text, "pattern=method"):
+        data["overrides"] = overrides
+    if not data:
+        raise ValueError("The compression spec is empty. Write, for example, 'default' or 'topk:k=0.01'.")
+    return data
+
+
+def _pairs(items: Sequence[str], text: str, form: str) -> dict[str, str]:
+    pairs = {}
+    for item in filter(str.strip, items):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise ValueError(f"In the compression spec {text!r}, {item.strip()!r} must have the form {form}.")
+        if key in pairs:
+            raise ValueError(f"In the compression spec {text!r}, {key!r} is given twice.")
+        pairs[key] = value
+    return pairs
+
+
+def read_settings(data: Mapping[str, Any], config_keys: Sequence[str]) -> dict[str, Any]:
+    """Sort a mapping's keys into the method's and the config's: {"method": instance, config key: value, ...}."""
+    typed = [key for key in data if str(key).strip().lower() == "method"]
+    chosen = data[typed[0]] if typed else "default"
+    rest = {key: value for key, value in data.items() if key not in typed[:1]}
+    if isinstance(chosen, type) and issubclass(chosen, CompressionMethod):
+        chosen = chosen.name
+    if isinstance(chosen, str) and not set(chosen) & set(":;="):
+        name = method_name(chosen, PRESETS)
+        chosen = PRESETS.get(name) or METHODS[name]
+    if isinstance(chosen, str | Mapping):
+        inner = read_settings(parse_spec(chosen) if isinstance(chosen, str) else chosen, config_keys)
+        chosen = inner.pop("method")
+    elif isinstance(chosen, type | CompressionMethod):
+        inner = {}
+    else:
+        raise ValueError(f"A compression method must be a method, a spec string or a mapping, not {chosen!r}.")
+    own_keys = chosen.field_names()
+    settings = match_keys(rest, [*own_keys, *(key for key in config_keys if key != "method")], f"{chosen.name} setting")
+    own = {key: settings.pop(key) for key in own_keys if key in settings}
+    method = chosen(**own) if isinstance(chosen, type) else dataclasses.replace(chosen, **own)
+    return {"method": method, **inner, **settings}
+
+
+def read_method(value: object) -> CompressionMethod:
+    """A method from an instance, a spec string or a mapping."""
+    if isinstance(value, CompressionMethod):
+        return value
+    return read_settings(value if isinstance(value, Mapping) else {"method": value}, ())["method"]
+
+
+def _changed(settings: Settings) -> list[str]:
+    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
+    return [f"{f.name}={value}" for f, value in values if value != f.default and f.name not in ("method", "overrides")]
+
+
+def format_spec(method: CompressionMethod, config: Settings | None, overrides: Mapping[str, CompressionMethod]) -> str:
+    pairs = ",".join(_changed(method) + (_changed(config) if config else []))
+    tails = "".join(f";{pattern}={format_spec(other, None, {})}" for pattern, other in overrides.items())
+    return method.name + (f":{pairs}" if pairs else "") + tails

@@ -1,0 +1,83 @@
+"""The byte format of stored gradients: a safetensors file with a JSON header, a version and a checksum."""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.ops import Shape
+
+FORMAT_VERSION = 1
+MAX_ENTRIES = 2**31
+MAX_DIMENSIONS = 32
+_HEADER, _CHECKSUM = "__header__", "__checksum__"
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    total = 0
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def check_shape(shape: object) -> Shape:
+    if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape!r} is not a shape.")
+    if len(shape) > MAX_DIMENSIONS or math.prod(max(size, 1) for size in shape) > MAX_ENTRIES:
+        raise ValueError(
+            f"A stored gradient may have 2**31 entries in {MAX_DIMENSIONS} dimensions, not {shape!r:.200}."
+        )
+    return tuple(shape)
+
+
+def dump(kind: str, shape: Shape, dtype: torch.dtype, header: dict[str, Any], data: Mapping[str, Tensor]) -> bytes:
+    described = {"format": kind, "version": FORMAT_VERSION, "shape": check_shape(shape), "dtype": str(dtype), **header}
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in data.items()}
+    tensors[_HEADER] = torch.frombuffer(bytearray(json.dumps(described).encode()), dtype=torch.uint8)
+    return safetensors.torch.save({**tensors, _CHECKSUM: torch.tensor([_checksum(tensors)])})
+
+
+def load(kind: str, blob: bytes) -> tuple[Shape, torch.dtype, dict[str, Any], dict[str, Tensor]]:
+    """The inverse of `dump`. Raises ValueError."""
+    try:
+        tensors = safetensors.torch.load(bytes(memoryview(blob)))
+    except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
+        raise ValueError(f"These bytes are truncated, or are not a stored {kind}: {error}") from None
+    if _HEADER not in tensors or _CHECKSUM not in tensors:
+        raise ValueError(f"These bytes are a safetensors file, but not a stored {kind}.")
+    if tensors.pop(_CHECKSUM).tolist() != [_checksum(tensors)]:
+        raise ValueError(f"This stored {kind} is damaged: its checksum does not match.")
+    header = json.loads(tensors.pop(_HEADER).view(torch.uint8).numpy().tobytes())
+    if not isinstance(header, dict) or header.get("format") != kind:
+        raise ValueError(f"These bytes are not a stored {kind}.")
+    if header.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"This {kind} has format version {header.get('version')!r}, and this release of gradcomp-lightning "
+            f"reads version {FORMAT_VERSION}. A higher version needs a newer release."
+        )
+    dtype = vars(torch).get(str(header.get("dtype")).removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise ValueError(f"This stored {kind} has the dtype {header.get('dtype')!r}, which is no floating-point type.")
+    return check_shape(header.get("shape")), dtype, header, tensors
+
+
+def field(header: Mapping[str, Any], name: str, kind: type) -> Any:
+    value = header.get(name)
+    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**63):
+        raise ValueError(f"The stored header's {name!r} is {value!r:.100}, not a valid {kind.__name__}.")
+    return value
+
+
+def check_gradient(tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"A gradient must be a tensor, not {type(tensor).__name__}.")
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        raise TypeError(f"A gradient must be dense and real floating-point, not {tensor.layout} {tensor.dtype}.")
+    return tensor.detach()

@@ -1,0 +1,43 @@
+"""Exchanges with no other rank: one writes a codec's messages down, the other answers with what was written."""
+
+from gradcomp_lightning.engine.exchange import Exchange, Waits
+from gradcomp_lightning.methods.codec import Packed, Summed
+from gradcomp_lightning.ops import Payload
+
+
+class Recorder(Exchange):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape: Payload = {}
+
+    def average(self, message: Summed) -> Waits[None]:
+        self.tape[message.name] = message.tensor.clone()
+        return super().average(message)
+
+    def gather(self, payload: Payload, prefix: str = "") -> Waits[Payload]:
+        self.tape.update({prefix + name: tensor for name, tensor in payload.items()})
+        return super().gather(payload)
+
+    def average_packed(self, message: Packed) -> Waits[None]:
+        payloads = yield from self.gather(message.wire.encode(message.source, message.seed), message.prefix)
+        if message.out is not None:
+            message.wire.decode(payloads, message.out)
+
+
+class Player(Exchange):
+    def __init__(self, tape: Payload) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def average(self, message: Summed) -> Waits[None]:
+        message.tensor.copy_(self.tape[message.name])
+        yield from ()
+
+    def gather(self, payload: Payload) -> Waits[Payload]:
+        return super().gather({name: self.tape[name] for name in payload})
+
+    def average_packed(self, message: Packed) -> Waits[None]:
+        if message.out is not None:
+            fields = message.wire.fields()
+            message.wire.decode({name: self.tape[message.prefix + name][None] for name in fields}, message.out)
+        yield from ()

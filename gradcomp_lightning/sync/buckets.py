@@ -1,0 +1,48 @@
+"""What we need to know of DDP: which parameters it averages, and where their gradients lie in a bucket."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+
+def check_ddp(ddp: object) -> DistributedDataParallel:
+    """Refuse a model whose gradients would not all pass through our hook."""
+    ddp = getattr(ddp, "_orig_mod", ddp)
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(f"Compression needs a DistributedDataParallel model, not a {type(ddp).__name__}.")
+    if ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"):
+        raise ValueError(
+            "This model already has a communication hook, and DDP allows one. Remove the other hook; for what the "
+            "fp16 and PowerSGD hooks do, use 'quantization:bits=16' or 'powersgd:rank=4'."
+        )
+    unsupported = {
+        "skip_all_reduce_unused_params=True": ddp.skip_all_reduce_unused_params,
+        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
+        "torch._dynamo.config.optimize_ddp='python_reducer'": ddp._use_python_reducer,
+    }
+    for setting, used in unsupported.items():
+        if used:
+            raise ValueError(f"With {setting}, some gradients bypass DDP's communication hook. Remove that setting.")
+    return ddp
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> tuple[dict[str, Tensor], set[str]]:
+    """The parameters that DDP averages, by name, and the names of those with sparse or complex gradients."""
+    parameters, sparse = ddp._build_parameters_for_reducer()
+    special = {p: is_sparse or p.is_complex() for p, is_sparse in zip(parameters, sparse, strict=True)}
+    named = {name.replace("_orig_mod.", ""): p for name, p in ddp.module.named_parameters() if p in special}
+    return dict(named), {name for name, p in named.items() if special[p]}
+
+
+def gradient_views(bucket: dist.GradBucket) -> list[Tensor]:
+    """The bucket's gradients. DDP lays each out in its parameter's memory order, which `bucket.gradients()` ignores."""
+    views = bucket.gradients()
+    for index, parameter in enumerate(bucket.parameters()):
+        if not parameter.is_contiguous() and torch.empty_like(parameter, device="meta").stride() == parameter.stride():
+            views[index] = views[index].as_strided(parameter.shape, parameter.stride())
+    return views
+
+
+def pending_future(device: torch.device) -> torch.futures.Future[Tensor]:
+    return torch.futures.Future(devices=None if device.type == "cpu" else [device])
