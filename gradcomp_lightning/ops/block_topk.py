@@ -104,7 +104,13 @@ class BlockTopKWire(Wire):
 def _largest_keys(keys: Tensor, count: int) -> Tensor:
     """The `count` largest of each row's distinct keys, whose low bits count down their place. Overwrites `keys`."""
     last = keys.shape[1] - 1
-    if count > 4:
+    if count > 8:
+        # The largest keys lie in the columns whose own largest keys are largest.
+        height = 1 << (keys.shape[1] // count).bit_length() // 2
+        if height > 2:
+            folded = keys.view(len(keys), height, -1)
+            columns = ~primitives.largest(folded.amax(1), count) & folded.shape[2] - 1
+            keys = folded.gather(2, columns.long()[:, None].expand(-1, height, -1)).flatten(1)
         return primitives.largest(keys, count)
     found = [keys.amax(1, keepdim=True)]
     for _ in range(count - 1):

@@ -11,7 +11,6 @@ from gradcomp_lightning.ops.hashing import random_words
 from gradcomp_lightning.ops.layout import Layout
 
 CHUNK = 1 << 14
-MAX_SAMPLES = 1 << 14
 
 
 class Table(NamedTuple):
@@ -25,17 +24,6 @@ class Table(NamedTuple):
     """Each tensor's first chunk, and then the number of chunks."""
     edges: Tensor
     """Each tensor's first entry, and then the vector's size."""
-
-
-class Samples(NamedTuple):
-    """A fixed sample of every tensor, in ascending order."""
-
-    positions: Tensor
-    owners: Tensor
-    places: Tensor
-    """Each sample's number within its tensor."""
-    counts: Tensor
-    firsts: Tensor
 
 
 def starts_of(counts: Tensor) -> Tensor:
@@ -62,16 +50,19 @@ class Chunks:
         return Table(*(column.to(self.layout.device) for column in (starts, owners, firsts, edges)))
 
     @cached_property
-    def samples(self) -> Samples:
-        """One entry from a random place in each of a tensor's equal stretches, so that no column is favoured."""
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """The positions of a fixed sample, in ascending order, and the bounds of each tensor's run of them.
+
+        Each of a tensor's equal stretches gives one entry, from a random place so that no column is favoured.
+        """
         sizes = torch.tensor(self.layout.sizes)
-        counts = (4 * sizes.sqrt()).long().clamp_max(MAX_SAMPLES).minimum(sizes)
+        counts = (3 * sizes.sqrt()).long().minimum(sizes)
         firsts = starts_of(counts)
         owners = torch.repeat_interleave(counts)
         places = torch.arange(len(owners)) - firsts[owners]
         low, high = ((places + side) * sizes[owners] // counts[owners] for side in (0, 1))
         positions = starts_of(sizes)[owners] + low + random_words(torch.tensor(0), len(owners)) % (high - low)
-        return Samples(*(column.to(self.layout.device) for column in (positions, owners, places, counts, firsts[:-1])))
+        return positions.to(self.layout.device), firsts.to(self.layout.device)
 
     def positions(self, indices: Tensor, counts: Tensor) -> Tensor:
         """The places in the vector of one payload's entries, without any padding at the end of `indices`."""

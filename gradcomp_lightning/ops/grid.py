@@ -92,13 +92,11 @@ def _round_natural(grid: Grid, x: Tensor, work: Tensor, noise: Tensor) -> tuple[
 
 
 def _round_ternary(grid: Grid, x: Tensor, work: Tensor, filled: Tensor | int) -> tuple[Tensor, Tensor]:
-    magnitudes = torch.abs(x, out=work)
     cutoff = rms(x, filled).mul_(grid.threshold)
     if grid.threshold > 0.99:  # Below 1, the largest entry passes anyway.
-        cutoff.clamp_max_(magnitudes.amax(1, keepdim=True))
-    kept = magnitudes.ge_(cutoff.clamp_min_(TINY))
-    count = kept.sum(1, keepdim=True).clamp_min_(1)
-    levels = kept.copysign_(x)
+        cutoff.clamp_max_(torch.abs(x, out=work).amax(1, keepdim=True))
+    levels = torch.div(x, cutoff.clamp_min_(TINY), rounding_mode="trunc", out=work).clamp_(-1, 1)
+    count = torch.linalg.vector_norm(levels, dim=1, keepdim=True).square_().round_().clamp_min_(1)
     scales = (levels * x).sum(1, keepdim=True).div_(count).bfloat16().float()
     x.addcmul_(levels, scales, value=-1)
     return levels.to(torch.int8).add_(1).view(torch.uint8), scales

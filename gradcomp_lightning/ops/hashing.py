@@ -12,11 +12,14 @@ def _signed(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
+def _fold(z: Tensor, shift: int) -> Tensor:
+    return z.bitwise_xor_((z >> shift).bitwise_and_(2 ** (64 - shift) - 1))
+
+
 def _scramble(z: Tensor) -> Tensor:
     """The output function of SplitMix64 (Steele et al. 2014), in place."""
-    for shift, multiplier in zip((30, 27, 31), (*MULTIPLIERS, 1), strict=True):
-        z.bitwise_xor_((z >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(_signed(multiplier))
-    return z
+    first, second = map(_signed, MULTIPLIERS)
+    return _fold(_fold(_fold(z, 30).mul_(first), 27).mul_(second), 31)
 
 
 def mix_seed(seed: Tensor, salt: int) -> Tensor:

@@ -67,7 +67,8 @@ def quantize(source: Source, layout: Layout, grid: Grid, seed: Tensor | None, pa
     noise = None if seed is None else Noise(seed, len(scales), layout.align)
     work = tiles.scratch(layout.size, source.device).view(-1, layout.align)
     for rows, x in tiles.encoding(source, layout):
-        codes, scales[rows] = round_rows(grid, x, work[: len(x)], filled_rows(layout, rows), noise and noise[rows])
+        filled = filled_rows(layout, rows)
+        codes, scales[rows] = round_rows(grid, x, work[: len(x)], filled, noise[rows] if noise else None)
         pack(codes, grid.bits, packed[rows])
 
 

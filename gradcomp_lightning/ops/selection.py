@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradcomp_lightning.ops import primitives, tiles
 from gradcomp_lightning.ops.backend import twinned
-from gradcomp_lightning.ops.chunks import MAX_SAMPLES, Chunks, starts_of
+from gradcomp_lightning.ops.chunks import Chunks
 from gradcomp_lightning.ops.feedback import accumulate, settle
 from gradcomp_lightning.ops.wire import Source
 
@@ -49,21 +49,27 @@ def _filter(x: Tensor, edges: Tensor, limits: Tensor) -> Tensor:
     return torch.cat(found)
 
 
-def _candidates(x: Tensor, chunks: Chunks, counts: Tensor) -> Tensor:
-    """Positions that include each tensor's `counts` largest entries: all those that outrank a pivot from a sample.
+def _ranks(x: Tensor, positions: Tensor) -> Tensor:
+    """Distinct numbers that ascend as magnitudes descend, the earlier of two equal entries first.
 
-    Among equal magnitudes the earlier entry ranks higher, so ties do not swell the result.
+    The low half of each is the entry's place in `positions`.
     """
-    edges, sample = chunks.table.edges, chunks.samples
-    descending = MAGNITUDE - _keys(x.index_select(0, sample.positions))
-    ranked = primitives.sort((sample.owners << 31).add_(descending).mul_(MAX_SAMPLES).add_(sample.places))
-    expected = counts * sample.counts / edges.diff()
+    keys = _keys(x.index_select(0, positions))
+    return torch.arange(len(keys), device=x.device).add_(keys.bitwise_xor_(MAGNITUDE), alpha=1 << 32)
+
+
+def _candidates(x: Tensor, chunks: Chunks, counts: Tensor) -> Tensor:
+    """Positions that include each tensor's `counts` largest entries, and at least one: those down to a sampled pivot.
+
+    Entries that tie with the pivot count only up to its position, so ties do not swell the result.
+    """
+    edges, (sample, bounds) = chunks.table.edges, chunks.sample
+    sizes, ranks = bounds.diff(), _ranks(x, sample)
+    expected = counts * sizes / edges.diff()
     depth = (expected + 4 * expected.sqrt() + 3).long()
     while True:
-        pivots = sample.positions[
-            sample.firsts + ranked[sample.firsts + depth.minimum(sample.counts - 1)] % MAX_SAMPLES
-        ]
-        keys = _keys(x[pivots]).masked_fill_(depth >= sample.counts, -1)
+        pivots = sample[primitives.nth_smallest(ranks, bounds, depth.minimum(sizes - 1)) & 0xFFFFFFFF]
+        keys = _keys(x[pivots]).masked_fill_(depth >= sizes, -1)
         stretches = torch.cat([torch.stack([edges[:-1], pivots + 1], 1).view(-1), edges[-1:]])
         positions = _filter(x, stretches, torch.stack([keys - 1, keys], 1).view(-1))
         short = torch.searchsorted(positions, edges).diff() < counts
@@ -86,20 +92,9 @@ def select_largest(source: Source, chunks: Chunks, counts: Tensor, total: int) -
     x = accumulate(source)
     positions = _candidates(x, chunks, counts)
     bounds = torch.searchsorted(positions, chunks.table.edges)
-    found = bounds.diff()
-    ranks = primitives.repeat(torch.arange(len(counts), device=x.device).add_(1).mul_(1 << 31), found)
-    ranks.sub_(_keys(x.index_select(0, positions)))
-    ranked = primitives.sort(ranks)
-    last = ranked[(bounds[:-1] + counts - 1).clamp_min(0)] if len(ranked) else counts
-    last = last.masked_fill(counts == 0, 0)
-    chosen = primitives.where_greater(primitives.repeat(last + 1, found), ranks)
-    if len(chosen) > total:
-        bounds = torch.searchsorted(chosen, bounds)
-        found = bounds.diff()
-        tied = ranks[chosen] == primitives.repeat(last, found)
-        ties = starts_of(tied)
-        allowed = ties[bounds[1:]] - (found - counts)
-        chosen = chosen[primitives.where_greater(primitives.repeat(allowed + 1, found), ties[1:] * tied)]
+    ranks = _ranks(x, positions)
+    limits = (primitives.nth_smallest(ranks, bounds, (counts - 1).clamp_min(0)) + 1).masked_fill_(counts == 0, 0)
+    chosen = primitives.where_greater(primitives.repeat(limits, bounds.diff()), ranks)
     return _take(source, x, chunks, positions.index_select(0, chosen))
 
 

@@ -22,12 +22,12 @@ class _Hashes:
         random = random_words(seed, rows * (chunks + words)).view(rows, -1)
         self.shifts = (random[:, :chunks] >> 1) % self.columns
         self.chunk_signs = (random[:, :chunks] & 1).float().mul_(2).sub_(1)
-        random_bytes = random[:, chunks:].reshape(-1).view(torch.int8).view(rows, -1)[:, : self.columns]
+        random_bytes = random.view(torch.int8)[:, 8 * chunks :][:, : self.columns]
         self.place_signs = (random_bytes >> 7).bitwise_or_(1).float()
-        self.batch = min(max(tiles.tile_size(table.device) // self.columns, 1), chunks)
+        self.batch = min(max(tiles.tile_size(table.device) // (2 * self.columns), 1), chunks)
 
     def batches(self) -> Iterator[tuple[slice, slice]]:
-        """A tile's worth of chunks at a time, and their entries."""
+        """Half a tile of chunks at a time, and their entries."""
         chunks = self.shifts.shape[1]
         for first in range(0, chunks, self.batch):
             last = min(first + self.batch, chunks)

@@ -91,12 +91,14 @@ class TopKWire(SparseWire):
         return fields
 
     def encode(self, source: Source, seed: Tensor | None = None, counts: Tensor | None = None) -> Payload:
-        """`counts`, int64 on the device, shares out the same total in another way; none may exceed its tensor's size."""
+        """`counts`, int64 on the device, shares out the same total in another way. Each must fit its tensor."""
         if counts is not None and counts.is_cpu:
             sizes = self.chunks.table.edges.diff()
             if counts.shape != sizes.shape or counts.sum() != self.total or ((counts < 0) | (counts > sizes)).any():
                 raise ValueError(f"Top-k needs counts that fit their tensors and add up to {self.total}.")
-        chosen = select_largest(source, self.chunks, self._counts if counts is None else counts, self.total)
+        chosen = select_largest(
+            source, self.chunks, self._counts if counts is None else counts.contiguous(), self.total
+        )
         payload = {"indices": chosen.indices, "counts": chosen.counts}
         if self.quantizer:
             errors = pad(chosen.values, (0, self.quantizer.layout.size - self.total))
@@ -122,7 +124,7 @@ class TopKWire(SparseWire):
 
 
 class ThresholdWire(SparseWire):
-    """Every entry that reaches its tensor's threshold. `decode` ignores padding at the end of `indices` and `values`."""
+    """Every entry that reaches its tensor's threshold. `decode` ignores padding after `indices` and `values`."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, None, torch.float32)
@@ -132,7 +134,7 @@ class ThresholdWire(SparseWire):
         return self.encode_above(source, source.norms.new_zeros(len(self.layout.sizes)))
 
     def encode_above(self, source: Source, thresholds: Tensor) -> Payload:
-        """Send the nonzero entries of tensor i whose magnitude is at least `thresholds[i]`. Syncs with the host once."""
+        """Send the nonzero entries of tensor i whose magnitude is at least `thresholds[i]`. One host sync."""
         limits = thresholds.float().contiguous().view(torch.int32).clamp_min(1).sub_(1)
         chosen = select_above(source, self.chunks, limits)
         return {"indices": chosen.indices, "counts": chosen.counts, "values": chosen.values}

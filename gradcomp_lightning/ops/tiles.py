@@ -9,8 +9,9 @@ from torch import Tensor
 from gradcomp_lightning.ops.layout import Layout
 from gradcomp_lightning.ops.wire import Source
 
-CPU_TILE = 1 << 17
+CPU_TILE = 1 << 19
 GPU_TILE = 1 << 24
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def tile_size(device: torch.device) -> int:
@@ -28,7 +29,7 @@ def scratch(size: int, device: torch.device, dtype: torch.dtype = torch.float32)
 
 
 def load(source: Source, start: int, x: Tensor) -> Tensor | float:
-    """Fill `x` with the source's vector from `start` on, or with zeros if that is not finite. Return its squared norm."""
+    """Fill `x` from entry `start` of the source on, or with zeros if that is not finite. Return the squared norm."""
     values = source.values[start : start + x.numel()]
     if source.residual is None:
         x.copy_(values)
@@ -55,7 +56,7 @@ def store(source: Source, start: int, x: Tensor) -> Tensor | float:
 
 
 def record(source: Source, index: int, energy: Tensor | float) -> None:
-    source.norms[index] = torch.as_tensor(energy, dtype=torch.float32)
+    source.norms[index] = math.inf if isinstance(energy, float) and energy > _LARGEST else energy
 
 
 def encoding(source: Source, layout: Layout) -> Iterator[tuple[slice, Tensor]]:

@@ -1,0 +1,90 @@
+"""Compile the kernels that real calls would launch, for GPUs that need not be present. Run by `test_triton.py`."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gradcomp_lightning.ops import Source, accumulate, backend, settle
+from tests.ops.cases import WIRES, decode, encode
+
+TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]
+# Every kernel, and every branch of one that is chosen at compile time. Names of the first group get all targets.
+EVERYWHERE = ["feedback", "bell4", "binned5", "topk", "threshold", "block16-1-2"]
+ON_ONE_TARGET = ["sign1", "ternary2", "stochastic4", "natural9", "bell2-wide", "block4096-41-None", "block128-2-4"]
+CASES = [(name, target) for target in TARGETS for name in EVERYWHERE] + [(name, TARGETS[1]) for name in ON_ONE_TARGET]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A function that returns the compiled kernels for one encode and decode, in place of running them."""
+    compiled = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        compiled.append(run(self, *args, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(backend, "uses_triton", lambda device: True)
+
+    def record(name, target, shapes=((5000,), (77,)), ranks=2, dtype=torch.float32):
+        triton.runtime.driver.set_active(
+            SimpleNamespace(
+                get_current_target=lambda: target,
+                get_current_device=lambda: TARGETS.index(target),
+                get_current_stream=lambda device: 0,
+            )
+        )
+        compiled.clear()
+        if name == "feedback":
+            source = Source(*torch.zeros(2, 16 * shapes[0][0], dtype=dtype))
+            settle(source, accumulate(source))
+        else:
+            wire = WIRES[name](shapes, "cpu")
+            payload, _ = encode(wire, wire.layout.zeros(dtype), wire.layout.zeros(dtype))
+            decode(wire, *[payload] * ranks, dtype=dtype)
+        return list(compiled)
+
+    return record
+
+
+def assert_well_compiled(kernel, tmp_path):
+    if "cubin" in kernel.asm:
+        (path := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        spilled = re.findall(r"(?:STACK|LOCAL):(\d+)", usage)
+        code, load, store = kernel.asm["ptx"], r"ld\.global\S*\.v4\.b32", r"st\.global\S*\.v4\.b32"
+    else:
+        code, load, store = kernel.asm["amdgcn"], "_load_dwordx4", "_store_dwordx4"
+        spilled = re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s+(\d+)", code)
+    assert set(spilled) == {"0"}, kernel.name
+    assert kernel.metadata.shared <= 48 * 1024, kernel.name
+    if kernel.name != "_tally":
+        writes_vector = kernel.name in ("_dequantize", "_look_up_bins", "_spread_blocks", "_scatter_mean")
+        assert re.search(store if writes_vector else load, code), kernel.name
+
+
+@pytest.mark.parametrize(("name", "target"), CASES, ids=lambda value: str(getattr(value, "arch", value)))
+def test_no_spills_and_vector_access(name, target, launches, tmp_path):
+    kernels = launches(name, target)
+    assert kernels
+    for kernel in kernels:
+        assert_well_compiled(kernel, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["feedback", "bell4", "topk", "block4-3-16"])
+def test_bf16(name, launches, tmp_path):
+    for kernel in launches(name, TARGETS[1], dtype=torch.bfloat16):
+        assert_well_compiled(kernel, tmp_path)
+
+
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_other_sizes_launch_the_same_kernels(name, launches):
+    expected = [kernel.hash for kernel in launches(name, TARGETS[1])]
+    for shapes, ranks in [([(1,)], 1), ([(2047,)] * 32, 16)]:
+        assert [kernel.hash for kernel in launches(name, TARGETS[1], shapes, ranks)] == expected

@@ -1,0 +1,97 @@
+# mypy: allow-untyped-defs
+"""Assigning entries to fitted bins in one pass, by binary search among the centres."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradcomp_lightning.ops.layout import Layout
+from gradcomp_lightning.ops.wire import Payload, Source
+from gradcomp_lightning.triton_kernels import tiles
+from gradcomp_lightning.triton_kernels.grid import TINY, load_bf16, round_bf16, store_bf16
+from gradcomp_lightning.triton_kernels.packing import pack, unpack
+from gradcomp_lightning.triton_kernels.tiles import (
+    OPTIONS,
+    TILE,
+    load_filled,
+    load_rows,
+    store_norm,
+    store_rows,
+    tile_rows,
+)
+
+
+@triton.jit
+def _look_up(table, indices):
+    return tl.reshape(tl.gather(table, tl.reshape(indices, (TILE,)), 0), indices.shape)
+
+
+@triton.jit
+def _load_centres(centres_ptr, num_bins, SHIFT: tl.constexpr, BITS: tl.constexpr):
+    """The centre of bin i + `SHIFT` at place i; bins outside the range repeat the nearest one."""
+    return tl.load(centres_ptr + tl.minimum(tl.maximum(tl.arange(0, 1 << BITS) + SHIFT, 0), num_bins - 1))
+
+
+@triton.jit(do_not_specialize=["num_bins", "blocks"])
+def _assign_bins(
+    values_ptr, residual_ptr, decay, filled_ptr, centres_ptr,
+    codes_ptr, scales_ptr, partials_ptr,
+    num_bins, blocks: tl.int64, BLOCK: tl.constexpr, BITS: tl.constexpr,
+):  # fmt: skip
+    rows = tile_rows(BLOCK)
+    live = rows < blocks
+    filled = load_filled(filled_ptr, rows, live, BLOCK)
+    x, energy = load_rows(values_ptr, residual_ptr, decay, partials_ptr, rows, live, BLOCK)
+    normalized = x * (1 / tl.maximum(tl.sqrt(energy) / tl.sqrt(filled.to(tl.float32)), TINY))
+    centres = _load_centres(centres_ptr, num_bins, 0, BITS)
+    lower_edges = (_load_centres(centres_ptr, num_bins, -1, BITS) + centres) / 2
+    bins = tl.zeros(x.shape, tl.int32)
+    for step in range(BITS):
+        higher = bins + ((1 << BITS - 1) >> step)
+        bins = tl.where(normalized > _look_up(lower_edges, higher), higher, bins)
+    bins = tl.minimum(bins, num_bins - 1)
+    levels = tl.where(tl.arange(0, BLOCK)[None, :] < filled, _look_up(centres, bins), 0.0)
+    weight = tl.maximum(tl.sum(levels * levels, 1, keep_dims=True), 1e-6)
+    scales = round_bf16(tl.sum(x * levels, 1, keep_dims=True) / weight)
+    pack(codes_ptr, rows, live, bins, BLOCK, BITS)
+    store_bf16(scales_ptr, rows, live, scales)
+    store_norm(partials_ptr, 1, store_rows(residual_ptr, rows, live, filled, x - levels * scales))
+
+
+@triton.jit(do_not_specialize=["scales_stride", "centres_stride", "num_bins", "ranks", "blocks"])
+def _look_up_bins(
+    codes_ptr, codes_stride: tl.int64, scales_ptr, scales_stride: tl.int64, centres_ptr, centres_stride: tl.int64,
+    filled_ptr,
+    out_ptr,
+    num_bins, ranks, blocks: tl.int64, BLOCK: tl.constexpr, BITS: tl.constexpr,
+):  # fmt: skip
+    rows = tile_rows(BLOCK)
+    live = rows < blocks
+    total = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
+    for _ in range(ranks):
+        bins = unpack(codes_ptr, rows, live, BLOCK, BLOCK, BITS)
+        total += _look_up(_load_centres(centres_ptr, num_bins, 0, BITS), bins) * load_bf16(scales_ptr, rows, live)
+        codes_ptr += codes_stride
+        scales_ptr += scales_stride
+        centres_ptr += centres_stride
+    store_rows(out_ptr, rows, live, load_filled(filled_ptr, rows, live, BLOCK), total * (1 / ranks))
+
+
+def assign_bins(source: Source, layout: Layout, bits: int, payload: Payload) -> None:
+    programs = tiles.programs(layout.size)
+    partials = tiles.partial_norms(source, programs)
+    _assign_bins[(programs,)](
+        *tiles.inputs(source), tiles.filled_table(layout), payload["centres"],
+        payload["codes"], payload["scales"], partials,
+        len(payload["centres"]), layout.size // layout.align, layout.align, bits, **OPTIONS,
+    )  # fmt: skip
+    tiles.finish_norms(source, partials)
+
+
+def look_up_bins(out: Tensor, layout: Layout, bits: int, payloads: Payload) -> None:
+    _look_up_bins[(tiles.programs(layout.size),)](
+        *tiles.strided(payloads["codes"]), *tiles.strided(payloads["scales"]), *tiles.strided(payloads["centres"]),
+        tiles.filled_table(layout),
+        out,
+        payloads["centres"].shape[1], *payloads["scales"].shape, layout.align, bits, **OPTIONS,
+    )  # fmt: skip
