@@ -13,14 +13,15 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.testing import assert_close
 
-from gradcomp_lightning.integrations.processing_callback import ProcessingCallbackMixin
-from gradcomp_lightning.processing import AdaptiveClipping, GradientProcessingConfig, GradientProcessor, Noise
+from gradcomp_lightning import (
+    AdaptiveClipping,
+    CompressedDDPStrategy,
+    GradientProcessingCallback,
+    GradientProcessingConfig,
+    GradientProcessor,
+    Noise,
+)
 from tests.processing.helpers import STAGES, assert_identical, gradients_at, on_two_ranks, processed
-
-
-class GradientProcessingCallback(ProcessingCallbackMixin, pl.Callback):
-    pass
-
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 NORM_10 = torch.tensor([6.0, 8.0])
@@ -166,7 +167,7 @@ def test_optimizer_replaced_during_fit_is_processed():
 def test_command_line_parser_builds_the_callback(settings, expected):
     parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
     parser.add_argument("--callback", type=pl.Callback)
-    path = f"{GradientProcessingCallback.__module__}.GradientProcessingCallback"
+    path = "gradcomp_lightning.GradientProcessingCallback"
     parsed = parser.parse_string(f"callback: {{class_path: {path}, init_args: {settings}}}")
     callback = parser.instantiate_classes(parsed).callback
     assert callback.processor.get_config() == GradientProcessingConfig(**expected)
@@ -190,7 +191,9 @@ def train_replica(strategy, rank):
     return model.trajectory, states, callback.processor.get_gradient_norm_stats()
 
 
-@pytest.mark.parametrize("strategy", [DDPStrategy])
+@pytest.mark.parametrize(
+    "strategy", [DDPStrategy, partial(CompressedDDPStrategy, "topk:k=0.01,warmup_steps=0")], ids=["plain", "compressed"]
+)
 def test_replicas_add_the_same_noise_whatever_their_seeds(strategy):
     (trajectory, states, norms), (other_trajectory, other_states, _) = on_two_ranks(partial(train_replica, strategy))
     assert_identical(trajectory, other_trajectory)
