@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -29,10 +29,12 @@ def check_ddp(ddp: object) -> DistributedDataParallel:
 
 def reduced_parameters(ddp: DistributedDataParallel) -> tuple[dict[str, Tensor], set[str]]:
     """The parameters that DDP averages, by name, and the names of those with sparse or complex gradients."""
-    parameters, sparse = ddp._build_parameters_for_reducer()
-    special = {p: is_sparse or p.is_complex() for p, is_sparse in zip(parameters, sparse, strict=True)}
-    named = {name.replace("_orig_mod.", ""): p for name, p in ddp.module.named_parameters() if p in special}
-    return dict(named), {name for name, p in named.items() if special[p]}
+    module, ignored = ddp.module, ddp.parameters_to_ignore
+    sparse = {m.weight for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    named: dict[str, Tensor] = {
+        name.replace("_orig_mod.", ""): p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
+    }
+    return named, {name for name, p in named.items() if p in sparse or p.is_complex()}
 
 
 def gradient_views(bucket: dist.GradBucket) -> list[Tensor]:

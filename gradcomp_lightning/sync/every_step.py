@@ -40,7 +40,9 @@ class EveryStep:
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         buffer, parameters = bucket.buffer(), bucket.parameters()
-        if parameters[0] in self._names:
+        if not buffer.is_sparse and not parameters[0].is_complex():
+            if not all(parameter in self._names for parameter in parameters):
+                raise RuntimeError("A parameter was frozen after DDP wrapped the model. Freeze it before.")
             names = [self._names[parameter] for parameter in parameters]
             idle = [name for name, parameter in zip(names, parameters, strict=True) if parameter not in self._used]
             self._step.submit(dict(zip(names, gradient_views(bucket), strict=True)), idle=idle)
