@@ -137,20 +137,13 @@ def _shape(layout: Layout, unit: Unit) -> tuple:
     return layout.size // layout.align, unit.index_bits, unit.blocks, unit.count, depth, grid
 
 
-def _register_limit() -> dict[str, int]:
-    """Without an explicit limit, ptxas spills a few registers of `_pick_blocks` to get down to a round number."""
-    if triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().backend != "cuda":
-        return {}
-    return {"maxnreg": 255}
-
-
 def pick_blocks(source: Source, layout: Layout, unit: Unit, payload: Payload) -> None:
     programs = tiles.programs(layout.size)
     partials = tiles.partial_norms(source, programs)
     _pick_blocks[(programs,)](
         *tiles.inputs(source), tiles.filled_table(layout),
         payload["indices"], payload["codes" if unit.grid else "values"], payload.get("scales"), partials,
-        *_shape(layout, unit), **OPTIONS, **_register_limit(),
+        *_shape(layout, unit), **OPTIONS,
     )  # fmt: skip
     tiles.finish_norms(source, partials)
 

@@ -81,6 +81,8 @@ def _lloyd_max(sample: Tensor, num_bins: int) -> Tensor:
         edges = torch.cat([size * 0, torch.searchsorted(sample, (centres[1:] + centres[:-1]) / 2), size])
         counts = edges.diff()
         centres = torch.where(counts > 0, (sums[edges].diff() / counts).float(), centres)
+    # A sample of a very sparse vector may be empty, and the rest of it must still get through.
+    centres = torch.where(size > 0, centres, 4 * shares - 2)
     # With the low byte clear, an encoder can keep a bin's number and centre in one word.
     return centres.sort().values.view(torch.int32).bitwise_and_(~0xFF).view(torch.float32)
 

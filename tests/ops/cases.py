@@ -42,7 +42,16 @@ def block_topk(block, count, bits, shapes, device):
     return BlockTopKWire(Layout(shapes, BlockTopKWire.alignment(block, count, bits), device), block, count, bits)
 
 
-BLOCK_SETTINGS = [(16, 1, 2), (128, 2, 4), (4096, 41, None), (4, 3, 16), (512, 1, 7), (32, 5, 1), (8, 8, 3)]
+BLOCK_SETTINGS = [
+    (16, 1, 2),
+    (128, 2, 4),
+    (4096, 41, None),
+    (4, 3, 16),
+    (64, 3, 16),
+    (512, 1, 7),
+    (32, 5, 1),
+    (8, 8, 3),
+]
 WIRES = {
     **{f"{kind}{bits}": partial(quantized, kind, bits) for kind, widths in BITS.items() for bits in widths},
     "bell2-wide": partial(quantized, "bell", 2, block=4096),

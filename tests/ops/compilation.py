@@ -13,7 +13,7 @@ from gradcomp_lightning.ops import Source, accumulate, backend, settle
 from tests.ops.cases import WIRES, decode, encode
 
 TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]
-# Every kernel, and every branch of one that is chosen at compile time. Names of the first group get all targets.
+# The first group launches every kernel; the second takes the other branches that are chosen at compile time.
 EVERYWHERE = ["feedback", "bell4", "binned5", "topk", "threshold", "block16-1-2"]
 ON_ONE_TARGET = ["sign1", "ternary2", "stochastic4", "natural9", "bell2-wide", "block4096-41-None", "block128-2-4"]
 CASES = [(name, target) for target in TARGETS for name in EVERYWHERE] + [(name, TARGETS[1]) for name in ON_ONE_TARGET]
@@ -55,14 +55,15 @@ def launches(monkeypatch):
 def assert_well_compiled(kernel, tmp_path):
     if "cubin" in kernel.asm:
         (path := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        spilled = re.findall(r"(?:STACK|LOCAL):(\d+)", usage)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        if set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) != {"0"}:
+            # LLVM sometimes leaves a stack frame that nothing uses; a spill also has local loads and stores.
+            machine_code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+            assert not re.search(r"\b(LDL|STL)\b", machine_code), kernel.name
         code, load, store = kernel.asm["ptx"], r"ld\.global\S*\.v4\.b32", r"st\.global\S*\.v4\.b32"
     else:
         code, load, store = kernel.asm["amdgcn"], "_load_dwordx4", "_store_dwordx4"
-        spilled = re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s+(\d+)", code)
-    assert set(spilled) == {"0"}, kernel.name
+        assert set(re.findall(r"\.[sv]gpr_spill_count:\s+(\d+)", code)) == {"0"}, kernel.name
     assert kernel.metadata.shared <= 48 * 1024, kernel.name
     if kernel.name != "_tally":
         writes_vector = kernel.name in ("_dequantize", "_look_up_bins", "_spread_blocks", "_scatter_mean")
@@ -77,7 +78,7 @@ def test_no_spills_and_vector_access(name, target, launches, tmp_path):
         assert_well_compiled(kernel, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["feedback", "bell4", "topk", "block4-3-16"])
+@pytest.mark.parametrize("name", ["feedback", "bell4", "topk", "block64-3-16"])
 def test_bf16(name, launches, tmp_path):
     for kernel in launches(name, TARGETS[1], dtype=torch.bfloat16):
         assert_well_compiled(kernel, tmp_path)

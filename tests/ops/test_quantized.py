@@ -113,6 +113,13 @@ def test_bins_beat_even_levels_on_two_peaks(device):
     assert relative_error(wire, x) < 0.3 * ((even - x)[x != 0].square().sum() / x.square().sum())
 
 
+def test_bins_serve_a_block_that_the_sample_misses(device):
+    wire = binned(16, [(100_000,)], device)
+    x = wire.layout.zeros()
+    x[128:256] = vector(wire.layout)[:128]
+    assert relative_error(wire, x) < 0.05
+
+
 def test_check_rejects_bad_codes_and_scales(device):
     wire = binned(5, SHAPES, device)
     payload, _ = encode(wire, vector(wire.layout))

@@ -111,3 +111,16 @@ def test_a_huge_layout_costs_nothing_until_used(name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         WIRES[name]([(2**16, 2**16), (3,)], "cpu").fields()
     assert not [event for event in profile.events() if event.name.startswith("aten::")]
+
+
+@pytest.mark.parametrize("name", ["bell4", "binned5", "topk", "threshold", "block4096-41-None"])
+@pytest.mark.parametrize("first", [1.0, torch.nan])
+def test_the_torch_branches_for_a_gpu_agree_with_those_for_the_cpu(name, first, monkeypatch):
+    wire = WIRES[name](SHAPES, "cpu")
+    x = vector(wire.layout)
+    x[0] = first
+    expected, expected_source = encode(wire, x)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", False)
+        payload, source = encode(wire, x)
+    torch.testing.assert_close((payload, source.norms), (expected, expected_source.norms), equal_nan=True)
