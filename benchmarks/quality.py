@@ -11,7 +11,13 @@ from benchmarks.run import Result, Run, execute
 from benchmarks.workloads import WORKLOADS
 from gradcomp_lightning.methods.base import METHODS
 
-EVERYTHING = ["default", *(name for name in METHODS if name != "none"), "torch-fp16", "torch-powersgd-4", "torch-powersgd-16"]
+EVERYTHING = [
+    "default",
+    *(name for name in METHODS if name != "none"),
+    "torch-fp16",
+    "torch-powersgd-4",
+    "torch-powersgd-16",
+]
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

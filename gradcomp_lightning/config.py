@@ -27,6 +27,11 @@ class CompressionConfig(Settings):
     residual_dtype: Literal["float32", "bfloat16"] = "float32"
     take_over_momentum: bool | None = None
     """Whether the residual replaces the optimizer's momentum. None: for the methods that need it."""
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
+    """With local steps, the step taken along the mean weight change. None: by the number of ranks."""
+    auto: bool = False
+    """Measure the first steps, then switch to the preset that suits them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", read_method(self.method))
@@ -45,6 +50,12 @@ class CompressionConfig(Settings):
         self.require(decay is None or 0 <= decay <= 1, "error_feedback_momentum", "from 0 to 1")
         self.require(self.warmup_steps >= 0, "warmup_steps", "at least 0")
         self.require(self.local_steps >= 1, "local_steps", "at least 1")
+        local = self.local_steps > 1
+        self.require(self.outer_lr is None or self.outer_lr > 0, "outer_lr", "above 0")
+        self.require(self.outer_momentum is None or 0 <= self.outer_momentum < 1, "outer_momentum", "from 0 to below 1")
+        for name in ("outer_lr", "outer_momentum"):
+            self.require(local or self.auto or getattr(self, name) is None, name, "none unless local_steps is above 1")
+        self.require(not (local and self.auto), "local_steps", "1 with auto, which chooses it")
 
     def method_for(self, name: str) -> CompressionMethod:
         matches = (method for pattern, method in dict(self.overrides).items() if fnmatch.fnmatchcase(name, pattern))
@@ -63,7 +74,10 @@ class CompressionConfig(Settings):
         """The share of `method`'s residual that is carried over; 0 if it keeps none."""
         if not self.error_feedback or not method.uses_residual:
             return 0.0
-        return method.residual_decay if self.error_feedback_momentum is None else self.error_feedback_momentum
+        if self.error_feedback_momentum is not None:
+            return self.error_feedback_momentum
+        # Under local steps the residual holds weight changes, which go stale as the ranks learn them anew.
+        return min(method.residual_decay, 0.95 if self.local_steps > 1 else 1.0)
 
     def takes_momentum(self, method: CompressionMethod) -> bool:
         if self.take_over_momentum is not None:

@@ -59,6 +59,12 @@ class Engine:
     def buffers(self) -> list[Tensor]:
         return [self.steps, self.live_rows.buffer, *(buffer for group in self.compressed for buffer in group.buffers())]
 
+    def snapshot(self) -> list[Tensor]:
+        return [buffer.clone() for buffer in self.buffers()]
+
+    def restore(self, snapshot: list[Tensor]) -> None:
+        torch._foreach_copy_(self.buffers(), snapshot)
+
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Views of the state of each compressed tensor, by name and then by kind."""
         state = {name: views for group in self.compressed for name, views in group.state().items()}
@@ -76,10 +82,9 @@ class Engine:
             self._warm = self.config.warmup_steps == 0 or int(self.steps) >= self.config.warmup_steps
         self._steps_at_most += 1
         if scale is not None and not self._backup:
-            self._backup = [buffer.clone() for buffer in self.buffers()]
+            self._backup = self.snapshot()
         elif scale is not None and not continued:
-            for saved, buffer in zip(self._backup, self.buffers(), strict=True):
-                saved.copy_(buffer)
+            torch._foreach_copy_(self._backup, self.buffers())
         self.live_rows.begin()
         return Transaction(self, scale)
 

@@ -28,10 +28,6 @@ class Exchange:
     def __init__(self) -> None:
         self.bytes_sent = 0.0
 
-    def dense_bytes(self, nbytes: int) -> float:
-        """What plain DDP would send from this rank to average `nbytes`."""
-        return nbytes
-
     def average(self, message: Summed) -> Waits[None]:
         self.bytes_sent += message.tensor.nbytes
         yield from ()

@@ -31,7 +31,6 @@ class Group:
         self.slots = list(slots)
         self.names = [slot.name for slot in slots]
         self._dense = Layout([slot.shape for slot in slots])
-        self.nbytes = sum(size * slot.dtype.itemsize for size, slot in zip(self._dense.sizes, slots, strict=True))
 
     def run_dense(self, tensors: list[Tensor], outs: list[Tensor] | None, exchange: Exchange) -> Waits[None]:
         if outs is tensors and len(tensors) == 1 and tensors[0].is_contiguous():

@@ -67,13 +67,11 @@ def _list(counts: Counter[str]) -> str:
     return ", ".join(f"{kind} of {count} tensors" for kind, count in counts.items()) or "nothing"
 
 
-def mean_state(states: Sequence[Mapping[str, Any]]) -> State:
-    """What every rank loads when the number of ranks changes. It keeps the mean residual."""
-    tensors = {}
-    for name, entry in states[0]["tensors"].items():
-        merged = {}
-        for kind, first in entry["state"].items():
-            stack = torch.stack([state["tensors"][name]["state"][kind] for state in states])
-            merged[kind] = stack.double().mean(0).to(first.dtype) if first.is_floating_point() else first
-        tensors[name] = {**entry, "state": merged}
-    return {**states[0], "tensors": tensors}
+def mean_state(states: Sequence[Any]) -> Any:
+    """What every rank loads when the number of ranks changes: the mean of each tensor, so also of the residual."""
+    first = states[0]
+    if isinstance(first, Mapping):
+        return {key: mean_state([state[key] for state in states]) for key in first}
+    if isinstance(first, torch.Tensor) and first.is_floating_point():
+        return (sum(state.double() for state in states) / len(states)).to(first.dtype)
+    return first

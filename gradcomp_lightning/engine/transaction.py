@@ -90,8 +90,7 @@ class Transaction:
             self._wait_for_oldest()
         self._as_work(self._conclude)
         exchange = self.engine.exchange
-        dense_bytes = exchange.dense_bytes(sum(group.nbytes for group in self.engine.groups))
-        self.engine.meter.count(len(self._tensors), dense_bytes, exchange.bytes_sent)
+        self.engine.meter.count(len(self._tensors), 0, exchange.bytes_sent)
         exchange.bytes_sent = 0.0
 
     def _as_work(self, work: Callable[[], Pending | None]) -> Pending | None:

@@ -32,8 +32,10 @@ class GradientCompressor:
 
     def __init__(self, config: ConfigLike = None) -> None:
         self.config = resolve_config(config)
-        if self.config.local_steps != 1:
-            raise ValueError("Local steps need a model and several ranks; GradientCompressor takes local_steps=1 only.")
+        if self.config.local_steps != 1 or self.config.auto:
+            raise ValueError(
+                "Local steps and 'auto' need a model and several ranks, and GradientCompressor has neither."
+            )
         self._meter, self._recorder, self._receiver = Meter(), Recorder(), Receiver()
         self._scratch: dict[torch.device, Scratch] = {}
         self._engines: dict[str, Engine] = {}
@@ -97,9 +99,11 @@ class GradientCompressor:
         engine = self._engine_for(gradients)
         self._calls.update(gradients.keys())
         norms = {name: _norm(gradient) for name, gradient in gradients.items()}
+        nbytes = sum(gradient.nbytes for gradient in gradients.values())
+        self._meter.count(0, nbytes, 0)
         if not all(map(math.isfinite, norms.values())):
             # Dense, so that the receiver sees the overflow and the state does not.
-            self._meter.count(len(gradients), *[sum(gradient.nbytes for gradient in gradients.values())] * 2)
+            self._meter.count(len(gradients), 0, nbytes)
             return {name: _dense(name, g, g.reshape(-1).clone(), norms[name]) for name, g in gradients.items()}
 
         number = int(engine.steps) - self.config.warmup_steps

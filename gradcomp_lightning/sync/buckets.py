@@ -32,9 +32,16 @@ def reduced_parameters(ddp: DistributedDataParallel) -> tuple[dict[str, Tensor],
     module, ignored = ddp.module, ddp.parameters_to_ignore
     sparse = {m.weight for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
     named: dict[str, Tensor] = {
-        name.replace("_orig_mod.", ""): p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
+        name.replace("_orig_mod.", ""): p
+        for name, p in module.named_parameters()
+        if p.requires_grad and name not in ignored
     }
     return named, {name for name, p in named.items() if p in sparse or p.is_complex()}
+
+
+def is_special(bucket: dist.GradBucket) -> bool:
+    """Whether the bucket holds sparse or complex gradients, which share a bucket with no others."""
+    return bucket.buffer().is_sparse or bucket.parameters()[0].is_complex()
 
 
 def gradient_views(bucket: dist.GradBucket) -> list[Tensor]:

@@ -12,6 +12,11 @@ from gradcomp_lightning.ops import Payload, round_up
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
+def ring_bytes(nbytes: int, ranks: int) -> float:
+    """What a rank sends in a ring all-reduce. A single rank counts the payload itself, so that ratios stay defined."""
+    return 2 * (ranks - 1) / ranks * nbytes if ranks > 1 else nbytes
+
+
 def pack_rows(payload: Payload) -> Tensor:
     """Fields of shape (rows, length) as one byte matrix, each field starting at a multiple of 16 bytes."""
     parts = []
@@ -40,14 +45,11 @@ class GatherExchange(Exchange):
         super().__init__()
         self.group, self.rank, self.world_size = group, group.rank(), group.size()
 
-    def dense_bytes(self, nbytes: int) -> float:
-        return 2 * (self.world_size - 1) / self.world_size * nbytes
-
     def average(self, message: Summed) -> Waits[None]:
         tensor = message.tensor
         if not tensor.numel():  # gloo aborts on an empty collective
             return
-        self.bytes_sent += self.dense_bytes(tensor.nbytes)
+        self.bytes_sent += ring_bytes(tensor.nbytes, self.world_size)
         # Dividing first, as DDP does, keeps a half-precision sum from overflowing.
         yield dist.all_reduce(tensor.div_(self.world_size), group=self.group, async_op=True)
 

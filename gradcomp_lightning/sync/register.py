@@ -1,11 +1,12 @@
 """Compression on one DDP model."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -16,9 +17,16 @@ from gradcomp_lightning.engine import CompressionStats, Meter
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.optimizer_hooks import unwrap
+from gradcomp_lightning.sync.auto import choose_preset
 from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
 from gradcomp_lightning.sync.every_step import EveryStep
+from gradcomp_lightning.sync.local_steps import LocalSteps
+from gradcomp_lightning.sync.mode import Mode, Replica
 from gradcomp_lightning.sync.momentum import MomentumTakeover
+from gradcomp_lightning.sync.payoff import StepTimer
+
+# The backward passes, counted from the start of a process, over which "auto" and the report on the payoff measure.
+_CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
 
 
 class CompressionSync:
@@ -26,30 +34,78 @@ class CompressionSync:
 
     def __init__(self, ddp: DistributedDataParallel, config: CompressionConfig, scaler: GradScaler | None = None):
         ddp = check_ddp(ddp)
-        self.config, self.scaler = config, scaler
+        self.scaler = scaler
         self.group: dist.ProcessGroup = ddp.process_group
         named, special = reduced_parameters(ddp)
         config.check_overrides(named)
-        self.parameters = {name: parameter for name, parameter in named.items() if name not in special}
         devices = {parameter.device for parameter in named.values()}
         if len(devices) > 1:
             raise ValueError(
                 f"Compression needs a rank's parameters on one device, not on {sorted(map(str, devices))}."
             )
-        self.device = devices.pop()
+        if special and (config.local_steps > 1 or config.auto):
+            raise ValueError(
+                f"{min(special)!r} has a sparse or complex gradient, which local steps, and so 'auto', do not support."
+            )
         self.meter = Meter()
-        self._mode = EveryStep(self.parameters, config, self.group, self.meter, self.device)
+        self._replica = Replica(ddp, {n: p for n, p in named.items() if n not in special}, devices.pop(), self.meter)
+        self._requested = config
+        self._mode = self._build_mode(config)
         self._handles: list[RemovableHandle] = []
         self._optimizers: list[Optimizer] = []
         self._stepped = True
+        self._timer: StepTimer | None = None
         ddp.register_comm_hook(None, self._compress_bucket)
 
+    @property
+    def config(self) -> CompressionConfig:
+        """The config in force: after "auto" has chosen, its choice."""
+        return self._mode.config
+
+    def _build_mode(self, config: CompressionConfig) -> Mode:
+        return (LocalSteps if config.local_steps > 1 else EveryStep)(self._replica, config)
+
+    def _switch(self, config: CompressionConfig) -> None:
+        if config != self.config:
+            self._mode.remove()
+            del self._mode  # Free its state first.
+            self._mode = self._build_mode(config)
+
     def _compress_bucket(self, state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        timer = self._timer
         if bucket.index() == 0:
+            if timer:
+                timer.begin()
             scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
             self._mode.begin(scale, continued=not self._stepped)
             self._stepped = not self._optimizers
-        return self._mode.reduce(bucket)
+        with timer.hook.running(self._replica.device) if timer else contextlib.nullcontext():
+            future = self._mode.reduce(bucket)
+        if bucket.is_last():
+            self.meter.steps += 1
+            if timer:
+                timer.end()
+            self._measure()
+        return future
+
+    def _measure(self) -> None:
+        first, last = _CHOICE_WINDOW if self.config.auto else _REPORT_WINDOW
+        if self._timer is None:
+            if self.meter.steps == first and self.group.size() > 1:
+                self._timer = StepTimer(self._replica)
+            return
+        if self.meter.steps < last:
+            return
+        timing, self._timer = self._timer.measure(thorough=self.config.auto), None
+        if not self.config.auto:
+            announce(timing.verdict(), self.group.rank())
+            return
+        name, reason = choose_preset(timing, fan_out=self.group.size() / 2)
+        preset = resolve_config(name)
+        warmup = max(self.config.warmup_steps - self.meter.steps, 0)
+        settings = {"method": preset.method, "local_steps": preset.local_steps, "warmup_steps": warmup, "auto": False}
+        self._switch(dataclasses.replace(self.config, **settings))  # type: ignore[arg-type]
+        announce(f"auto chose {name!r}. {timing} {reason} To pin it: {self.config.to_spec()!r}.", self.group.rank())
 
     def attach(self, optimizer: Optimizer) -> None:
         """Name an optimizer that updates this model. Attaching one again does nothing."""
@@ -58,11 +114,12 @@ class CompressionSync:
             return
         self._optimizers.append(optimizer)
         self._handles.append(optimizer.register_step_post_hook(self._note_step))
-        groups = [group for group in self._mode.engine.compressed if self.config.takes_momentum(group.method)]
+        engines, takes = self._mode.engines, self.config.takes_momentum
+        groups = [group for engine in engines for group in engine.compressed if takes(group.method)]
         if not groups:
             return
-        parameters: list[Tensor] = [self.parameters[name] for group in groups for name in group.names]
-        takeover = MomentumTakeover(optimizer, parameters, lambda: self._mode.engine.compressing)
+        parameters = [self._replica.parameters[name] for group in groups for name in group.names]
+        takeover = MomentumTakeover(optimizer, parameters, self._takes_momentum_now)
         self._handles += takeover.handles
         if takeover.groups():
             announce(
@@ -72,12 +129,16 @@ class CompressionSync:
                 self.group.rank(),
             )
 
+    def _takes_momentum_now(self) -> bool:
+        return self._mode.engines[0].compressing and self.config.momentum_taker() is not None
+
     def _note_step(self, *_: object) -> None:
         self._stepped = True
 
     def remove(self) -> None:
-        """Take our hooks off the parameters and optimizers, once the DDP model is no longer used."""
-        for handle in [*self._handles, *self._mode.handles]:
+        """Take our hooks off the model and the optimizers, once the DDP model is no longer used."""
+        self._mode.remove()
+        for handle in self._handles:
             handle.remove()
 
     def get_stats(self) -> CompressionStats:
@@ -89,13 +150,18 @@ class CompressionSync:
 
     def synchronize(self) -> None:
         """With local steps, bring the replicas together now. Every rank must call it."""
+        self._mode.synchronize()
 
     def state_dict(self) -> State:
         """CPU copies of this rank's state. Needs no other rank."""
-        return self._mode.state_dict()
+        chosen = {"chosen": self.config.to_spec()} if self._requested.auto and not self.config.auto else {}
+        return {**self._mode.state_dict(), **chosen}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over what fits of a saved state, and log what does not. An empty state starts afresh."""
+        if self._requested.auto and "chosen" in state:
+            self._switch(resolve_config(state["chosen"]))
+            announce(f"auto keeps its choice from the checkpoint: {state['chosen']!r}.", self.group.rank())
         if note := self._mode.load_state_dict(state):
             announce(note, self.group.rank())
 

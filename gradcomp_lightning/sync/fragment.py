@@ -1,0 +1,89 @@
+"""One part of the model under local steps: its exchange of weight changes, and the outer step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.engine import Engine, Transaction
+from gradcomp_lightning.engine.state import State, save_state
+
+
+@dataclass(frozen=True)
+class OuterStep:
+    """SGD with Nesterov momentum on the mean weight change."""
+
+    lr: float
+    momentum: float
+
+
+class Fragment:
+    def __init__(
+        self, engine: Engine, parameters: Mapping[str, Tensor], agreed: Mapping[str, Tensor], outer: OuterStep
+    ) -> None:
+        self.engine, self.outer = engine, outer
+        self.names = list(engine.slots)
+        self._parameters = [parameters[name] for name in self.names]
+        self._agreed = [agreed[name] for name in self.names]
+        self.velocity = [torch.zeros_like(weight) for weight in self._agreed] if outer.momentum else []
+        self.sent: list[Tensor] = []
+        """The change that is on its way: agreed weights minus own. Empty if there is none."""
+        self._flight: tuple[Transaction, list[Tensor], list[Tensor]] | None = None
+
+    def _own(self) -> list[Tensor]:
+        # Through .data, because a graph that is kept for another backward pass checks the parameters' versions.
+        return [parameter.data for parameter in self._parameters]
+
+    def send(self) -> None:
+        self.sent = list(torch._foreach_sub(self._agreed, self._own()))
+        self._launch()
+
+    def _launch(self) -> tuple[Transaction, list[Tensor], list[Tensor]]:
+        if self._flight is None:
+            before, means = self.engine.snapshot(), [torch.empty_like(change) for change in self.sent]
+            step = self.engine.begin()
+            step.submit(dict(zip(self.names, self.sent, strict=True)), dict(zip(self.names, means, strict=True)))
+            step.seal()
+            self._flight = step, means, before
+        return self._flight
+
+    def advance(self) -> None:
+        if self.sent:
+            self._launch()[0].advance()
+
+    def land(self) -> None:
+        """Move the agreed weights, and put what this rank has learnt since `send` on top of them."""
+        if not self.sent:
+            return
+        step, means, _ = self._launch()
+        step.finish()
+        if self.velocity:
+            torch._foreach_mul_(self.velocity, self.outer.momentum)
+            torch._foreach_add_(self.velocity, means)
+            torch._foreach_add_(means, self.velocity, alpha=self.outer.momentum)
+        torch._foreach_add_(self._agreed, means, alpha=-self.outer.lr)
+        torch._foreach_add_(self.sent, means, alpha=-self.outer.lr)
+        torch._foreach_add_(self._own(), self.sent)
+        self.sent, self._flight = [], None
+
+    def adopt_agreed(self) -> None:
+        torch._foreach_copy_(self._own(), self._agreed)
+
+    def abandon(self) -> None:
+        if self._flight is not None:
+            self._flight[0].finish()
+        self.sent, self._flight = [], None
+        for velocity in self.velocity:
+            velocity.zero_()
+
+    def engine_state(self) -> State:
+        """The state from before the change that is on its way. A resumed run sends that change again."""
+        if self._flight is None:
+            return save_state([self.engine])
+        now = self.engine.snapshot()
+        self.engine.restore(self._flight[2])
+        try:
+            return save_state([self.engine])
+        finally:
+            self.engine.restore(now)

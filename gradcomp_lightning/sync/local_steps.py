@@ -1,0 +1,184 @@
+"""Ranks take several optimizer steps alone, then exchange their compressed weight change.
+
+The model is cut into fragments that take turns (as in Streaming DiLoCo, Douillard et al. 2025): each is on the link
+while the ranks compute, and lands when the next one leaves.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine import Slot
+from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version, load_state
+from gradcomp_lightning.sync.agreed_model import AgreedModel, ModuleHook
+from gradcomp_lightning.sync.buckets import pending_future
+from gradcomp_lightning.sync.fragment import Fragment, OuterStep
+from gradcomp_lightning.sync.mode import Mode, Replica
+
+_MOST_FRAGMENTS = 4
+_LONGEST_DELAY = 4
+
+
+def outer_step(config: CompressionConfig, ranks: int) -> OuterStep:
+    lr = min(ranks, 2) ** 0.5 if config.outer_lr is None else config.outer_lr
+    momentum = 0.0 if config.outer_momentum is None else config.outer_momentum
+    return OuterStep(lr, momentum)
+
+
+def _cut(slots: list[Slot], parts: int) -> list[list[Slot]]:
+    """At most `parts` consecutive runs of similar size."""
+    sizes = [max(torch.Size(slot.shape).numel(), 1) for slot in slots]
+    total, runs = sum(sizes), [list[Slot]() for _ in range(parts)]
+    for slot, size, end in zip(slots, sizes, itertools.accumulate(sizes), strict=True):
+        runs[(2 * end - size) * parts // (2 * total)].append(slot)
+    return [run for run in runs if run]
+
+
+class LocalSteps(Mode):
+    """Steps are counted in the DDP hook, which every rank runs even when its own scaler skips the optimizer."""
+
+    def __init__(self, replica: Replica, config: CompressionConfig) -> None:
+        super().__init__(replica, config)
+        ddp, parameters, period = replica.ddp, replica.parameters, config.local_steps
+        self.agreed = AgreedModel(ddp.module, parameters, self._weights_loaded)
+        slots = [Slot(name, tuple(weight.shape), weight.dtype) for name, weight in self.agreed.weights.items()]
+        whole_model = any(config.method_for(name).whole_model for name in parameters)
+        runs = _cut(slots, 1 if whole_model else min(period, _MOST_FRAGMENTS))
+        inner, outer = dataclasses.replace(config, warmup_steps=0), outer_step(config, replica.group.size())
+        self.fragments = [Fragment(self.add_engine(run, inner), parameters, self.agreed.weights, outer) for run in runs]
+        self._phases = [(index + 1) * period // len(runs) % period for index in range(len(runs))]
+        self._delay = min(max(period // _MOST_FRAGMENTS, 1), _LONGEST_DELAY)
+        self._steps = 0
+        self._loaded: Mapping[str, Any] | None = None
+        self._buffer_switch = "forward_sync_buffers" if hasattr(ddp, "forward_sync_buffers") else "broadcast_buffers"
+        self._syncs_buffers = getattr(ddp, self._buffer_switch)
+        self.handles += [*self.agreed.handles, ddp.register_forward_pre_hook(ModuleHook(self._ration_buffers))]
+
+    @property
+    def _local(self) -> int:
+        """Steps since the warm-up ended; negative during it."""
+        return self._steps - self.config.warmup_steps
+
+    def _ration_buffers(self, *_: object) -> None:
+        """Let DDP copy rank 0's buffers once per round and for evaluation, instead of at every step."""
+        due = self._local <= 0 or self._local % self.config.local_steps == 0 or not torch.is_grad_enabled()
+        setattr(self.replica.ddp, self._buffer_switch, self._syncs_buffers and due)
+
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        buffer = bucket.buffer()
+        if self._local < 0:
+            future = self.reduce_plainly(buffer)
+        else:
+            future = pending_future(buffer.device)
+            future.set_result(buffer)
+        if bucket.is_last():
+            with torch.no_grad():
+                self._tick()
+            self._steps += 1
+        return future
+
+    def _tick(self) -> None:
+        self._loaded = None
+        if self._local < 0:
+            return
+        self.replica.meter.count(0, self.dense_bytes, 0)
+        if not self.agreed.apart:
+            self.agreed.adopt_parameters()
+            self.agreed.apart = True
+            return
+        ages = [(self._local - phase) % self.config.local_steps for phase in self._phases]
+        for fragment, age in zip(self.fragments, ages, strict=True):
+            if age == self._delay:
+                fragment.land()
+            else:
+                fragment.advance()
+        for fragment, age in zip(self.fragments, ages, strict=True):
+            if age == 0:
+                fragment.send()
+
+    @torch.no_grad()
+    def synchronize(self) -> None:
+        if not self.agreed.apart:
+            return
+        for stage in (Fragment.land, Fragment.send, Fragment.land, Fragment.adopt_agreed):
+            for fragment in self.fragments:
+                stage(fragment)
+        self.agreed.apart, self._loaded = False, None
+        if self._syncs_buffers:
+            for buffer in self.replica.ddp.modules_buffers:
+                dist.broadcast(buffer, group=self.replica.group, group_src=0)
+
+    def remove(self) -> None:
+        """Leaves the last agreed weights in the model."""
+        if self.agreed.apart:
+            for fragment in self.fragments:
+                fragment.adopt_agreed()
+        setattr(self.replica.ddp, self._buffer_switch, self._syncs_buffers)
+        super().remove()
+
+    def state_dict(self) -> State:
+        tensors: dict[str, Any] = {}
+        weights: dict[str, dict[str, Tensor]] = {name: {} for name in self.replica.parameters}
+        for fragment in self.fragments:
+            tensors.update(fragment.engine_state()["tensors"])
+            for kind, values in (("sent", fragment.sent), ("velocity", fragment.velocity)):
+                for name, value in zip(fragment.names, values, strict=False):
+                    weights[name][kind] = value
+        for name, parameter in self.replica.parameters.items() if self.agreed.apart else ():
+            weights[name]["own"] = parameter.detach()
+            if parameter.dtype != self.agreed.weights[name].dtype:  # The model's own state holds them rounded.
+                weights[name]["agreed"] = self.agreed.weights[name]
+        copies = {name: {kind: t.to("cpu", copy=True) for kind, t in kinds.items()} for name, kinds in weights.items()}
+        schedule = {"steps": self._steps, "period": self.config.local_steps, "warmup": self.config.warmup_steps}
+        return {"version": STATE_VERSION, "tensors": tensors, "local": {**schedule, "weights": copies}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> str | None:
+        check_version(state)
+        if not self.agreed.apart:
+            self.agreed.adopt_parameters()
+        for fragment in self.fragments:
+            fragment.abandon()
+            fragment.adopt_agreed()
+        self.agreed.apart = False
+        if "local" not in state:
+            load_state(self.engines, {})
+            saved = state.get("tensors", {}).values()
+            self._steps, self._loaded = max((entry["steps"] for entry in saved), default=0), None
+            if not any(entry["state"] for entry in saved):
+                return None
+            return "The saved state is of gradients, not of local steps. Kept: the step count. Dropped: the rest."
+        self._steps, self._loaded = state["local"]["steps"], state["local"]
+        self._restore_weights(state["local"])
+        return load_state(self.engines, state)
+
+    def _restore_weights(self, local: Mapping[str, Any]) -> None:
+        same_schedule = (local["period"], local["warmup"]) == (self.config.local_steps, self.config.warmup_steps)
+        device, parameters = self.replica.device, self.replica.parameters
+        if self._local < 0 and not same_schedule:
+            return
+        for fragment in self.fragments:
+            saved = [local["weights"].get(name, {}) for name in fragment.names]
+            for index, (name, kinds) in enumerate(zip(fragment.names, saved, strict=True)):
+                targets = {"own": parameters[name].data, "agreed": self.agreed.weights[name]}
+                targets.update({"velocity": fragment.velocity[index]} if fragment.velocity else {})
+                for kind in targets.keys() & kinds.keys():
+                    targets[kind].copy_(kinds[kind])
+                self.agreed.apart |= "own" in kinds
+            # On another schedule nothing is lost either: the change is still part of this rank's own weights.
+            if same_schedule and all("sent" in kinds for kinds in saved):
+                fragment.sent = [kinds["sent"].to(device, copy=True) for kinds in saved]
+
+    def _weights_loaded(self) -> None:
+        """Weights given to `load_state_dict` become the agreed ones, whether our own state came before or comes next."""
+        self.agreed.adopt_parameters()
+        for fragment in self.fragments:
+            for change in fragment.sent:
+                change.zero_()
+        if self._loaded is not None:
+            self._restore_weights(self._loaded)

@@ -1,0 +1,77 @@
+"""What the two ways of keeping replicas together, every step or after local steps, have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine import Engine, Exchange, Meter, Slot
+from gradcomp_lightning.engine.group import Scratch
+from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.sync.collectives import GatherExchange, ring_bytes
+
+
+@dataclass(frozen=True)
+class Replica:
+    """This rank's copy of the model."""
+
+    ddp: DistributedDataParallel
+    parameters: dict[str, Tensor]
+    """Those with dense, real gradients."""
+    device: torch.device
+    meter: Meter
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.ddp.process_group
+
+
+class Mode(ABC):
+    def __init__(self, replica: Replica, config: CompressionConfig) -> None:
+        self.replica, self.config = replica, config
+        self.handles: list[RemovableHandle] = []
+        self.engines: list[Engine] = []
+        self.dense_bytes = ring_bytes(sum(p.nbytes for p in replica.parameters.values()), replica.group.size())
+        """What plain DDP sends from this rank in a step."""
+        self._scratch = Scratch(replica.device)
+
+    def add_engine(self, slots: list[Slot], config: CompressionConfig) -> Engine:
+        replica = self.replica
+        exchange = GatherExchange(replica.group) if replica.group.size() > 1 else Exchange()
+        self.engines.append(Engine(slots, config, replica.device, exchange, replica.meter, self._scratch))
+        return self.engines[-1]
+
+    def begin(self, scale: Tensor | None, continued: bool) -> None:  # noqa: B027
+        """A backward pass is about to deliver its first bucket. The arguments are those of `Engine.begin`."""
+
+    @abstractmethod
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]: ...
+
+    def reduce_plainly(self, buffer: Tensor) -> torch.futures.Future[Tensor]:
+        """What DDP does without a hook."""
+        group = self.replica.group
+        nbytes = ring_bytes((buffer._values() if buffer.is_sparse else buffer).nbytes, group.size())
+        self.replica.meter.count(0, nbytes, nbytes)
+        work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Make the replicas equal, if they are not."""
+
+    @abstractmethod
+    def state_dict(self) -> State: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> str | None:
+        """Return a sentence on what was kept, unless all was."""
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()

@@ -1,0 +1,108 @@
+"""Measures the step and the link, to tell whether compression pays."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from gradcomp_lightning.engine.device import Stopwatch
+from gradcomp_lightning.sync.collectives import ring_bytes
+from gradcomp_lightning.sync.mode import Replica
+
+_LARGEST_PROBE = 2**26
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per step; the same on every rank."""
+
+    compute: float
+    """Everything but our hook."""
+    hook: float
+    """Encoding, decoding and waiting."""
+    backward: float
+    """The part of `compute` after the first bucket, behind which plain DDP hides its all-reduce."""
+    all_reduce: float
+    """Of all gradients, dense."""
+    megabits: float
+
+    @property
+    def dense_wait(self) -> float:
+        return max(self.all_reduce - self.backward, 0.0)
+
+    def __str__(self) -> str:
+        return (
+            f"A step computes for {1e3 * self.compute:,.0f} ms, and at the measured {self.megabits:,.0f} Mbit/s plain "
+            f"DDP would wait another {1e3 * self.dense_wait:,.0f} ms."
+        )
+
+    def verdict(self) -> str:
+        gain = self.dense_wait - self.hook
+        speed = (self.compute + self.dense_wait) / (self.compute + self.hook)
+        return (
+            f"Compression {'saves' if gain > 0 else 'costs'} about {1e3 * abs(gain):,.0f} ms per step ({speed:.2f}x "
+            f"the speed of plain DDP). {self} Compressing and waiting take {1e3 * self.hook:,.0f} ms."
+        )
+
+
+def time_all_reduce(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> float:
+    """The seconds of one all-reduce, as the rank that joined it last saw them."""
+    probe = torch.zeros(max(nbytes // 4, 1), device=device)
+    _least([0.0], group, device)
+    began = time.perf_counter()
+    dist.all_reduce(probe, group=group)
+    probe[0].item()
+    return _least([time.perf_counter() - began], group, device)[0]
+
+
+def _least(values: list[float], group: dist.ProcessGroup, device: torch.device) -> list[float]:
+    shared = torch.tensor(values, device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MIN, group=group)
+    return shared.tolist()
+
+
+class StepTimer:
+    """Times the steps between its creation, at the end of a backward pass, and `measure`, at the end of another."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self.hook, self._backward, self._span = Stopwatch(), Stopwatch(), ExitStack()
+        self._periods: list[float] = []
+        self._last = time.perf_counter()
+
+    def begin(self) -> None:
+        self._span.close()
+        self._span.enter_context(self._backward.running(self._replica.device))
+
+    def end(self) -> None:
+        self._span.close()
+        before, self._last = self._last, time.perf_counter()
+        self._periods.append(self._last - before)
+
+    def measure(self, thorough: bool) -> Timing:
+        """Probe the link with 2% of the gradients' size; if `thorough`, with more until the time is clear."""
+        group, device, steps = self._replica.group, self._replica.device, len(self._periods)
+        hook, backward = (watch.total_ms() / 1e3 / steps for watch in (self.hook, self._backward))
+        # The longest step may hold a validation run or a checkpoint.
+        period = (sum(self._periods) - max(self._periods)) / (steps - 1)
+        # The slowest rank sets the pace, and is the one that waits least.
+        hook, negative_compute, backward = _least([hook, hook - period, backward - hook], group, device)
+
+        dense = sum(parameter.nbytes for parameter in self._replica.parameters.values())
+        latency, size = time_all_reduce(4, group, device), min(dense // 50 + 4, _LARGEST_PROBE)
+        while True:
+            seconds = time_all_reduce(size, group, device)
+            self._replica.meter.count(0, 0, ring_bytes(size, group.size()))
+            if not thorough or seconds > latency + 0.02 or size >= min(dense, _LARGEST_PROBE):
+                break
+            size = min(4 * size, dense, _LARGEST_PROBE)
+        transfer = max(seconds - latency, seconds / 10)
+        return Timing(
+            compute=max(-negative_compute, 1e-6),
+            hook=hook,
+            backward=backward,
+            all_reduce=latency + transfer * dense / size,
+            megabits=ring_bytes(size, group.size()) * 8e-6 / transfer,
+        )
