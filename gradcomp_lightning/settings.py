@@ -8,7 +8,7 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 _S = TypeVar("_S", bound="Settings")
@@ -25,9 +25,14 @@ def choose(name: object, choices: Iterable[str], what: str) -> str:
     folded = {_fold(choice): choice for choice in choices}
     if _fold(name) in folded:
         return folded[_fold(name)]
+    raise ValueError(_unknown(name, folded.values(), what))
+
+
+def _unknown(name: object, choices: Iterable[str], what: str) -> str:
+    folded = {_fold(choice): choice for choice in choices}
     nearest = difflib.get_close_matches(_fold(name), folded, n=1)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
-    raise ValueError(f"Unknown {what} {name!r}.{hint} Valid choices: {', '.join(folded.values()) or '(none)'}.")
+    return f"Unknown {what} {name!r}.{hint} Valid choices: {', '.join(folded.values()) or '(none)'}."
 
 
 def match_keys(data: Mapping[Any, Any], choices: Iterable[str], what: str) -> dict[str, Any]:
@@ -57,7 +62,7 @@ def _convert(value: Any, kind: Any) -> Any:
             return dataclasses.MISSING
         if not math.isfinite(number) or (kind is int and not number.is_integer()):
             return dataclasses.MISSING
-        return int(value) if kind is int and re.fullmatch(r"\s*[+-]?\d+\s*", str(value)) else kind(number)
+        return int(str(value)) if kind is int and re.fullmatch(r"\s*[+-]?\d+\s*", str(value)) else kind(number)
     if typing.get_origin(kind) is Literal:
         return {_fold(choice): choice for choice in typing.get_args(kind)}.get(_fold(value), dataclasses.MISSING)
     if not isinstance(kind, type) or kind is Any or typing.get_origin(kind):
@@ -73,7 +78,7 @@ def _describe(kind: Any) -> str:
     return _KINDS.get(kind) or f"a {kind.__name__}"
 
 
-def coerce(value: Any, annotation: Any, label: str) -> Any:
+def coerce(value: Any, annotation: Any, label: str, valid: str | None = None) -> Any:
     """`value` as the first type of `annotation` that it can be read as."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
@@ -81,21 +86,35 @@ def coerce(value: Any, annotation: Any, label: str) -> Any:
         converted = _convert(value, kind)
         if converted is not dataclasses.MISSING:
             return converted
-    raise ValueError(f"{label} must be {' or '.join(map(_describe, kinds))}, not {value!r}.")
+    raise ValueError(f"{label} must be {valid or ' or '.join(map(_describe, kinds))}, not {value!r}.")
 
 
 _annotations = functools.cache(typing.get_type_hints)
+
+
+def one_of(values: Container[Any], valid: str, default: Any) -> Any:
+    """A field that takes only `values`, which `valid` puts into words."""
+    return dataclasses.field(default=default, metadata={"values": values, "valid": valid})
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Base of frozen dataclasses whose fields are coerced to their annotated types and then validated."""
 
+    def __new__(cls: type[_S], *args: Any, **kwargs: Any) -> _S:
+        # Python's own error for an unknown keyword lists no valid ones.
+        for key in kwargs.keys() - cls.field_names():
+            raise TypeError(_unknown(key, cls.field_names(), f"{cls.__name__} setting"))
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         annotations = _annotations(type(self))  # type: ignore[arg-type]
-        for name in self.field_names():
-            value = coerce(getattr(self, name), annotations[name], f"{type(self).__name__}: {name}")
+        for field in dataclasses.fields(self):
+            name, label = field.name, f"{type(self).__name__}: {field.name}"
+            value = coerce(getattr(self, name), annotations[name], label, field.metadata.get("valid"))
             object.__setattr__(self, name, value)
+            if "values" in field.metadata:
+                self.require(value in field.metadata["values"], name, field.metadata["valid"])
         self.validate()
 
     def validate(self) -> None:

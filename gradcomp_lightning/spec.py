@@ -38,7 +38,7 @@ def _pairs(items: Sequence[str], text: str, form: str) -> dict[str, str]:
 def read_settings(data: Mapping[str, Any], config_keys: Sequence[str]) -> dict[str, Any]:
     """Sort a mapping's keys into the method's and the config's: {"method": instance, config key: value, ...}."""
     typed = [key for key in data if str(key).strip().lower() == "method"]
-    chosen = data[typed[0]] if typed else "default"
+    chosen: Any = data[typed[0]] if typed else "default"
     rest = {key: value for key, value in data.items() if key not in typed[:1]}
     if isinstance(chosen, type) and issubclass(chosen, CompressionMethod):
         chosen = chosen.name
@@ -48,7 +48,7 @@ def read_settings(data: Mapping[str, Any], config_keys: Sequence[str]) -> dict[s
     if isinstance(chosen, str | Mapping):
         inner = read_settings(parse_spec(chosen) if isinstance(chosen, str) else chosen, config_keys)
         chosen = inner.pop("method")
-    elif isinstance(chosen, type | CompressionMethod):
+    elif hasattr(chosen, "codec"):
         inner = {}
     else:
         raise ValueError(f"A compression method must be a method, a spec string or a mapping, not {chosen!r}.")

@@ -73,5 +73,5 @@ def mean_state(states: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         return {key: mean_state([state[key] for state in states]) for key in first}
     if isinstance(first, torch.Tensor) and first.is_floating_point():
-        return (sum(state.double() for state in states) / len(states)).to(first.dtype)
+        return torch.div(sum(state.double() for state in states), len(states)).to(first.dtype)
     return first

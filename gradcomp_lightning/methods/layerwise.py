@@ -38,7 +38,7 @@ class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
 
 
 def share_out(budget: int, sizes: Tensor, weights: Tensor) -> Tensor:
-    """Whole counts from 1 to `sizes` that add up to `budget`, with densities as near `weights` as those limits allow."""
+    """Whole counts from 1 to `sizes` that add up to `budget`, at densities as near `weights` as possible."""
     room, spare = (sizes - 1).double(), budget - len(sizes)
     weights = weights.double() / weights.max().clamp_min(1e-30) + 1e-9
     ranked, order = weights.sort(descending=True, stable=True)

@@ -22,6 +22,7 @@ from gradcomp_lightning.ops import (
     round_up,
     settle,
 )
+from gradcomp_lightning.settings import one_of
 
 _BLOCK = 128
 
@@ -32,12 +33,11 @@ class PowerSGD(CompressionMethod, name="powersgd"):
 
     rank: int | None = None
     """None: an eighth of the matrix's shorter side, and at least 32."""
-    bits: int | None = None
+    bits: int | None = one_of({*range(3, 9), None}, "a whole number from 3 to 8, or none", default=None)
     """Bits per factor entry, 3 to 8; None for fp32. With bits, tensors too thin for factors are quantized directly."""
 
     def validate(self) -> None:
         self.require(self.rank is None or self.rank >= 1, "rank", "at least 1, or none")
-        self.require(self.bits is None or 3 <= self.bits <= 8, "bits", "3 to 8, or none")
 
     def rank_for(self, rows: int, columns: int) -> int:
         return min(self.rank or max(32, round_up(min(rows, columns), 64) // 8), rows, columns)

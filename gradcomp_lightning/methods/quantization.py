@@ -9,18 +9,18 @@ import torch
 from gradcomp_lightning.methods.blocks import BlockMethod, nearest_grid
 from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed
 from gradcomp_lightning.ops import Field, Grid, Layout, Shape, accumulate, settle
+from gradcomp_lightning.settings import one_of
 
 
 @dataclass(frozen=True)
 class Quantization(BlockMethod, name="quantization"):
     """1 to 8 bits per entry and a scale per block, or, with 16 bits, an all-reduce in bf16."""
 
-    bits: int = 4
+    bits: int = one_of({*range(1, 9), 16}, "a whole number from 1 to 8, or 16", default=4)
     rounding: Literal["nearest", "stochastic"] = "nearest"
 
     def validate(self) -> None:
         super().validate()
-        self.require(1 <= self.bits <= 8 or self.bits == 16, "bits", "1 to 8, or 16")
         self.require(self.bits != 16 or self.rounding == "nearest", "rounding", "nearest at 16 bits")
 
     @property

@@ -1,5 +1,6 @@
 """The entries that reach a threshold."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step
 from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, ThresholdWire, accumulate, settle
 
 _RMS_MULTIPLE = 2.0
+# In a smaller tensor, the counts could cost more than is saved.
+_SMALLEST = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Threshold(CompressionMethod, name="threshold"):
     @property
     def delays_gradient(self) -> bool:
         return self.threshold != 0
+
+    def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
+        return super().for_tensor(shape, dtype) if math.prod(shape) >= _SMALLEST else None
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return ThresholdCodec(Layout(shapes, 1, site.device), self.threshold)

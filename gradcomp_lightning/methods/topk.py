@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count
 from gradcomp_lightning.methods.codec import Site, WireCodec
 from gradcomp_lightning.ops import BlockTopKWire, Layout, Shape, TopKWire
+from gradcomp_lightning.settings import one_of
 
 _LARGEST_BLOCK = 4096
 
@@ -16,15 +17,14 @@ class TopK(CompressionMethod, name="topk"):
 
     k: float = 0.01
     block_size: int | None = None
-    bits: int | None = None
+    bits: int | None = one_of({*range(1, 9), 16, None}, "a whole number from 1 to 8, 16, or none", default=None)
     """Bits per value: 1 to 8, 16 for bf16, or None for fp32."""
 
     def validate(self) -> None:
-        size, bits = self.block_size, self.bits
+        size = self.block_size
         self.require(0 < self.k <= 1, "k", "a fraction above 0 and at most 1")
         fits = size is None or (4 <= size <= _LARGEST_BLOCK and size.bit_count() == 1)
         self.require(fits, "block_size", f"a power of two from 4 to {_LARGEST_BLOCK}, or none")
-        self.require(bits is None or 1 <= bits <= 8 or bits == 16, "bits", "1 to 8, 16 or none")
 
     @property
     def delays_gradient(self) -> bool:

@@ -175,7 +175,7 @@ class LocalSteps(Mode):
                 fragment.sent = [kinds["sent"].to(device, copy=True) for kinds in saved]
 
     def _weights_loaded(self) -> None:
-        """Weights given to `load_state_dict` become the agreed ones, whether our own state came before or comes next."""
+        """Loaded weights become the agreed ones, whether our own state is loaded before or after."""
         self.agreed.adopt_parameters()
         for fragment in self.fragments:
             for change in fragment.sent:

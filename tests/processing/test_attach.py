@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from gradcomp_lightning.optimizer_hooks import before_update, unwrap
 from gradcomp_lightning.processing import GradientProcessor
-from tests.processing.helpers import STAGES, assert_identical, gradients_at, processed
+from tests.processing.helpers import STAGES, gradients_at, processed
+from tests.ranks import assert_identical
 
 
 class Subclassed(torch.optim.SGD):

@@ -21,7 +21,8 @@ from gradcomp_lightning import (
     GradientProcessor,
     Noise,
 )
-from tests.processing.helpers import STAGES, assert_identical, gradients_at, on_two_ranks, processed
+from tests.processing.helpers import STAGES, gradients_at, processed
+from tests.ranks import assert_identical, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 NORM_10 = torch.tensor([6.0, 8.0])
@@ -195,7 +196,7 @@ def train_replica(strategy, rank):
     "strategy", [DDPStrategy, partial(CompressedDDPStrategy, "topk:k=0.01,warmup_steps=0")], ids=["plain", "compressed"]
 )
 def test_replicas_add_the_same_noise_whatever_their_seeds(strategy):
-    (trajectory, states, norms), (other_trajectory, other_states, _) = on_two_ranks(partial(train_replica, strategy))
+    (trajectory, states, norms), (other_trajectory, other_states, _) = on_ranks(partial(train_replica, strategy))
     assert_identical(trajectory, other_trajectory)
     assert norms == (0, 0, 0)  # Only the mean of the two ranks' gradients is zero.
     updates = torch.stack(trajectory).diff(dim=0, prepend=torch.zeros(1, 100_000))

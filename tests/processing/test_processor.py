@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcomp_lightning.processing import AdaptiveClipping, GradientProcessingConfig, GradientProcessor, Noise
-from tests.processing.helpers import STAGES, assert_identical, gradients_at, processed, through_file
+from tests.processing.helpers import STAGES, gradients_at, processed
+from tests.ranks import assert_identical, through_file
 
 CONFIGS = {name: {name: settings} for name, settings in STAGES.items()} | {"all": STAGES}
 NOISELESS = STAGES | {"noise": None}

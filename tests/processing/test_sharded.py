@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 from gradcomp_lightning.processing import GradientProcessor
-from tests.processing.helpers import STAGES, assert_identical, gradients_at, on_two_ranks, processed, through_file
+from tests.processing.helpers import STAGES, gradients_at, processed
+from tests.ranks import assert_identical, on_ranks, through_file
 
 NOISELESS = STAGES | {"noise": None}
 # Uneven shards, an empty shard, a split inside the output units, a replicated tensor and a plain one.
@@ -70,7 +71,7 @@ def scenarios(rank):
 
 @pytest.fixture(scope="module")
 def ranks():
-    return on_two_ranks(scenarios)
+    return on_ranks(scenarios)
 
 
 def test_stages_use_global_values_and_all_ranks_skip_an_overflow(ranks):

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from gradcomp_lightning.processing import AdaptiveClipping, GradientProcessor, Noise
-from tests.processing.helpers import assert_identical, gradients_at, processed
+from tests.processing.helpers import gradients_at, processed
+from tests.ranks import assert_identical
 
 
 def torch_clipped(gradients, max_norm):

@@ -1,0 +1,73 @@
+"""Real processes with a real process group. They are forked, so a launch takes milliseconds."""
+
+import io
+import multiprocessing
+import os
+import pathlib
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _rank_main(function, rank, ranks, folder, timeout):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    try:
+        gpus = torch.cuda.device_count()
+        if gpus:
+            torch.cuda.set_device(rank % gpus)
+        store = dist.FileStore(f"{folder}/store", ranks)
+        backend = "cpu:gloo,cuda:nccl" if gpus >= ranks else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout))
+        torch.save((cloudpickle.loads(function) if gpus else function)(rank), f"{folder}/{rank}")
+        dist.barrier()
+    except BaseException:
+        pathlib.Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def on_ranks(function, ranks=2, timeout=60):
+    """What `function(rank)` returns on each rank. With a GPU, ranks are spawned and use NCCL if each has its own."""
+    torch.optim.SGD([torch.zeros(1)])  # Pay for torch's lazy imports once, before the fork.
+    spawn = DEVICE.type == "cuda"
+    context, function = (
+        multiprocessing.get_context("spawn" if spawn else "fork"),
+        cloudpickle.dumps(function) if spawn else function,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=_rank_main, args=(function, r, ranks, folder, timeout)) for r in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + 3 * timeout
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+        errors = [f"{path.name}: {path.read_text()}" for path in sorted(pathlib.Path(folder).glob("*.error"))]
+        assert [process.exitcode for process in processes] == [0] * ranks, "\n".join(errors)
+        return [torch.load(f"{folder}/{rank}", "cpu", weights_only=False) for rank in range(ranks)]
+
+
+def collectives_of(function, *args):
+    """The profiler's record of the collectives that a call makes."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function(*args)
+    return [event for event in profile.events() if event.name.startswith(("gloo:", "nccl:"))]
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def through_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -1,0 +1,136 @@
+import pytest
+import torch
+
+from gradcomp_lightning import CompressedGradient, GradientCompressor, NoCompression
+from tests.models import SHAPES, SPECS, Probe, deliver, gradients_at, wrap
+from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
+
+
+def named(step, dtype=torch.float32):
+    return {f"weights.{index}": gradient for index, gradient in enumerate(gradients_at(step, 0, dtype=dtype))}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("spec", SPECS)
+def test_awkward_tensors(spec, dtype):
+    gradients = named(0, dtype)
+    gradients |= {"constant": torch.full((150, 140), 0.25, dtype=dtype, device=DEVICE)}
+    gradients |= {"zeros": 0 * gradients["constant"], "strided": gradients["weights.0"].T[::2]}
+    copies = {name: gradient.clone() for name, gradient in gradients.items()}
+    compressor = GradientCompressor(spec)
+    packed = compressor.compress_all(gradients)
+    assert_identical(gradients, copies)
+    for name, gradient in gradients.items():
+        result, metadata = compressor.decompress(packed[name]), packed[name].metadata
+        assert (result.shape, result.dtype) == (gradient.shape, dtype)
+        assert packed[name].nbytes <= gradient.nbytes
+        norm, error = gradient.double().norm().item(), (result.double() - gradient).norm().item()
+        assert metadata.original_norm == pytest.approx(norm, rel=1e-4)
+        assert error <= norm * 1.01
+        if spec != "ef21":
+            assert metadata.error_norm == pytest.approx(error, rel=0.02, abs=0.01 * norm)
+
+
+@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec != "layerwise"])
+def test_it_is_the_engine_of_the_ddp_hook(spec):
+    shapes = SHAPES[:1]
+
+    def run(rank):
+        ddp, _, _ = wrap(Probe(shapes), spec)
+        compressor = GradientCompressor(spec)
+        for step in range(3):
+            gradients = gradients_at(step, 0, shapes)
+            alone = compressor.decompress(compressor.compress(gradients[0], "weights.0"))
+            assert_identical(alone, deliver(ddp, gradients)[0])
+
+    on_ranks(run, 1)
+
+
+@pytest.mark.parametrize("spec", [*SPECS, "randomk:warmup_steps=1", "ef21:warmup_steps=1"])
+def test_a_fresh_compressor_in_another_process_decodes_the_bytes(spec):
+    sender = GradientCompressor(spec)
+    packed = [one for step in range(3) for one in sender.compress_all(named(step)).values()]
+    blobs, expected = [one.to_bytes() for one in packed], [sender.decompress(one).cpu() for one in packed]
+
+    def receive(rank):
+        receiver = GradientCompressor()
+        return [receiver.decompress(CompressedGradient.from_bytes(blob)) for blob in blobs]
+
+    torch.testing.assert_close(on_ranks(receive, 1)[0], expected)
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_state_carries_over(spec):
+    first, second = GradientCompressor(spec), GradientCompressor(spec)
+
+    def step(compressor, number):
+        return [compressor.decompress(packed) for packed in compressor.compress_all(named(number)).values()]
+
+    start = step(first, 0)
+    step(first, 1)
+    second.load_state_dict(through_file(first.state_dict()))
+    assert_identical(step(second, 2), step(first, 2))
+    assert second.step_count() == 3
+    first.reset_error_feedback()
+    assert_identical(step(first, 0), start)
+
+
+def test_a_residual_follows_its_name_between_compress_and_compress_all():
+    compressor, delivered = GradientCompressor("layerwise"), 0
+    for step in range(4):
+        gradients = named(step)
+        packed = (
+            compressor.compress_all(gradients)["weights.0"]
+            if step % 2
+            else compressor.compress(gradients["weights.0"], "weights.0")
+        )
+        delivered += compressor.decompress(packed) - gradients["weights.0"]
+    torch.testing.assert_close(-delivered.cpu(), compressor.state_dict()["tensors"]["weights.0"]["state"]["residual"])
+
+
+def test_stats():
+    compressor = GradientCompressor("signsgd")
+    x = torch.randn(40, 128).index_fill(0, torch.tensor(3), 0)
+    packed = [compressor.compress(x, name) for name in "aab"]
+    stats = compressor.get_stats()
+    assert (stats.total_compressions, compressor.step_count()) == (3, 2)
+    assert stats.total_communication_reduction == sum(x.nbytes - one.nbytes for one in packed)
+    assert (
+        stats.avg_compression_ratio == pytest.approx(x.nbytes / (40 * 18 + 5)) == packed[0].metadata.compression_ratio
+    )
+    assert stats.avg_error_norm == pytest.approx(sum(one.metadata.error_norm for one in packed) / 3)
+    assert stats.compression_time_ms > 0
+
+
+def test_an_overflow_reaches_the_receiver_and_not_the_state():
+    compressor = GradientCompressor("topk")
+    compressor.compress(torch.randn(500), "x")
+    before = compressor.state_dict()["tensors"]["x"]["state"]
+    packed = compressor.compress(torch.randn(500).index_fill(0, torch.tensor(9), torch.inf), "x")
+    assert packed.method == NoCompression()
+    assert compressor.decompress(CompressedGradient.from_bytes(packed.to_bytes()))[9] == torch.inf
+    assert_identical(compressor.state_dict()["tensors"]["x"]["state"], before)
+
+
+def test_ef21_refuses_a_gap():
+    sender, receiver = GradientCompressor("ef21"), GradientCompressor()
+    packed = [sender.compress(torch.randn(100), "x") for _ in range(3)]
+    assert_identical(receiver.decompress(packed[0]), receiver.decompress(packed[0]))
+    with pytest.raises(ValueError, match="expects number 1, and this is number 2"):
+        receiver.decompress(packed[2])
+
+
+def test_bad_input_names_its_cause_and_loses_nothing():
+    compressor = GradientCompressor("topk;b*=none")
+    compressor.compress(torch.randn(500), "a")
+    before = compressor.state_dict()
+    with pytest.raises(ValueError, match=r"'a' had the shape \(500,\) and now has \(5,\)"):
+        compressor.compress_all({"b": torch.ones(3), "a": torch.ones(5)})
+    with pytest.raises(ValueError, match=r"'b\*' matches no"):
+        compressor.compress_all({"a": torch.ones(500)})
+    with pytest.raises(TypeError, match="int64"):
+        compressor.compress(torch.arange(5), "c")
+    with pytest.raises(ValueError, match="format version 99"):
+        compressor.load_state_dict({**before, "version": 99})
+    assert compressor.state_dict()["calls"] == {"a": 1}
+    assert_identical(compressor.state_dict()["tensors"]["a"]["state"], before["tensors"]["a"]["state"])

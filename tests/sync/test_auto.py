@@ -1,0 +1,78 @@
+import re
+from unittest import mock
+
+import pytest
+
+from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.sync import payoff
+from gradcomp_lightning.sync.auto import choose_preset
+from tests.models import mlp, train, weights_of, wrap
+from tests.ranks import assert_identical, on_ranks, through_file
+
+
+def link_of(megabits):
+    """Stands in for the clock around a probe, so that no test depends on this machine's speed."""
+    return mock.patch.object(payoff, "time_all_reduce", lambda nbytes, *_: nbytes * 8e-6 / megabits)
+
+
+@pytest.mark.parametrize(
+    ("all_reduce", "ranks", "preset"),
+    [
+        (0.06, 2, "none"),
+        (0.5, 2, "fast-link"),
+        (15, 2, "slow-link"),
+        (50, 2, "very-slow-link"),
+        (900, 2, "very-slow-link"),
+    ],
+)
+def test_the_choice_follows_the_link(all_reduce, ranks, preset):
+    timing = payoff.Timing(compute=0.1, hook=0.01, backward=0.05, all_reduce=all_reduce, megabits=1)
+    assert choose_preset(timing, ranks / 2)[0] == preset
+
+
+@pytest.mark.parametrize(("megabits", "preset"), [(1e9, "none"), (1e-4, "very-slow-link")])
+def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
+    def run(rank):
+        parts = ddp, optimizer, sync = wrap(mlp(), "auto")
+        with link_of(megabits):
+            train(ddp, optimizer, rank, range(15))
+        assert sync.config == resolve_config(preset)
+        if rank == 0:
+            pinned = re.search(f"auto chose '{preset}'.*Mbit/s.*To pin it: '(.*)'", caplog.text)
+            assert resolve_config(pinned[1]) == sync.config
+        saved = through_file([part.state_dict() for part in parts])
+        train(ddp, optimizer, rank, range(15, 30))
+        sync.synchronize()
+
+        parts = resumed, optimizer, sync = wrap(mlp(seed=1), "auto")
+        for part, state in zip(parts, saved, strict=True):
+            part.load_state_dict(state)
+        with link_of(1 / megabits):
+            train(resumed, optimizer, rank, range(15, 30))
+        sync.synchronize()
+        assert_identical(weights_of(resumed), weights_of(ddp))
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
+
+
+def test_ranks_agree_on_a_real_measurement():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "auto")
+        train(ddp, optimizer, rank, range(10))
+        return sync.config
+
+    first, second = on_ranks(run)
+    assert first == second
+    assert not first.auto
+
+
+@pytest.mark.parametrize(("megabits", "verb"), [(1e9, "costs"), (1e-2, "saves")])
+def test_one_line_says_what_compression_gains(megabits, verb, caplog):
+    def run(rank):
+        ddp, optimizer, _ = wrap(mlp(), "quantization")
+        with link_of(megabits):
+            train(ddp, optimizer, rank, range(60))
+        return caplog.text.count(f"Compression {verb} about")
+
+    assert on_ranks(run) == [1, 0]

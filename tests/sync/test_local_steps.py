@@ -1,0 +1,159 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from gradcomp_lightning.engine.state import mean_state
+from tests.models import ONE_PER_FAMILY, Probe, batch_at, loss_at, mlp, train, weights_of, wrap
+from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
+
+
+def local(spec, settings="local_steps=4"):
+    return f"{spec}{',' if ':' in spec else ':'}{settings}"
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, 1e-3)
+
+
+def test_a_round_is_the_outer_step_on_the_mean_change():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "none:local_steps=100,outer_lr=0.7,outer_momentum=0.5")
+        alone = [mlp().to(DEVICE) for _ in range(2)]
+        agreed, velocity = weights_of(ddp), [0] * 6
+        for steps in (range(3), range(3, 6)):
+            train(ddp, optimizer, rank, steps)
+            sync.synchronize()
+            for other, model in enumerate(alone):
+                train(model, torch.optim.SGD(model.parameters(), 0.05), other, steps)
+            for index, (a, b) in enumerate(zip(*(model.parameters() for model in alone), strict=True)):
+                change = agreed[index] - (a.data + b.data) / 2
+                velocity[index] = 0.5 * velocity[index] + change
+                agreed[index] = agreed[index] - 0.7 * (change + 0.5 * velocity[index])
+                a.data, b.data = agreed[index].clone(), agreed[index].clone()
+            torch.testing.assert_close(weights_of(ddp), agreed)
+
+    on_ranks(run)
+
+
+def test_staggered_exchanges_lose_no_progress():
+    """With constant gradients and an outer step of 1, the end is known whatever the schedule."""
+
+    def run(rank):
+        model = Probe([(50,)] * 6)
+        ddp, optimizer, sync = wrap(model, "none:local_steps=8,outer_lr=1,outer_momentum=0")
+        for _ in range(21):
+            optimizer.zero_grad()
+            ddp([rank + 1] * 6).backward()
+            optimizer.step()
+        assert len({weight[0].item() for weight in model.state_dict().values()}) == 4
+        sync.synchronize()
+        torch.testing.assert_close(weights_of(model), [torch.full((50,), -21 * 0.05 * 1.5, device=DEVICE)] * 6)
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize("spec", [*map(local, ONE_PER_FAMILY), "slow-link", "slow-link:warmup_steps=3"])
+def test_evaluation_and_export_see_one_model_and_change_nothing(spec):
+    def run(rank):
+        outcomes, seen = [], []
+        for looking in (True, False):
+            ddp, optimizer, sync = wrap(mlp(), spec, adam)
+            for step in range(14):
+                train(ddp.train(), optimizer, rank, [step])
+                if looking:
+                    with torch.inference_mode():
+                        output = ddp.module.eval()(batch_at(0, 0)[0].to(DEVICE))
+                    exported = mlp().to(DEVICE)
+                    exported.load_state_dict(ddp.module.state_dict())
+                    assert_identical(output, exported(batch_at(0, 0)[0].to(DEVICE)).detach())
+                    seen.append([output, sync.state_dict()["version"], copy.deepcopy(ddp.module[2].state_dict())])
+            own = weights_of(copy.deepcopy(ddp.module))
+            sync.synchronize()
+            outcomes.append(weights_of(ddp))
+        assert_identical(*outcomes)
+        assert sync.get_stats().avg_compression_ratio > 3
+        return seen, outcomes, own
+
+    first, second = on_ranks(run)
+    assert_identical(first[:2], second[:2])
+    assert not torch.equal(first[2][0], second[2][0])
+    assert not torch.equal(first[0][0][0], first[0][-1][0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spec", ["slow-link", "default:local_steps=8,outer_momentum=0.5,warmup_steps=2"])
+def test_resume_is_exact_at_every_point_of_a_round(spec, dtype):
+    def run(rank):
+        parts = ddp, optimizer, sync = wrap(mlp().to(dtype), spec, adam)
+        saved = []
+        for step in range(14):
+            saved.append(through_file([part.state_dict() for part in parts]))
+            train(ddp, optimizer, rank, [step])
+        sync.synchronize()
+        expected = weights_of(ddp)
+        for start, states in enumerate(saved):
+            parts = ddp, optimizer, sync = wrap(mlp(seed=1).to(dtype), spec, adam)
+            for part, state in list(zip(parts, states, strict=True))[:: 1 if start % 2 else -1]:
+                part.load_state_dict(state)
+            train(ddp, optimizer, rank, range(start, 14))
+            sync.synchronize()
+            assert_identical(weights_of(ddp), expected)
+
+    on_ranks(run)
+
+
+def test_another_world_size_keeps_the_mean_progress():
+    spec = "none:local_steps=8,outer_lr=1,outer_momentum=0"
+
+    def first(rank):
+        ddp, optimizer, sync = wrap(mlp(), spec)
+        train(ddp, optimizer, rank, range(8))
+        saved = through_file([ddp.state_dict(), sync.state_dict()])
+        sync.synchronize()
+        return saved, weights_of(ddp)
+
+    def second(rank):
+        ddp, _, sync = wrap(mlp(seed=1), spec)
+        ddp.load_state_dict(before[0][0][0])
+        sync.load_state_dict(mean_state([saved[1] for saved, _ in before]))
+        sync.synchronize()
+        return weights_of(ddp)
+
+    before = on_ranks(first)
+    torch.testing.assert_close(on_ranks(second, 3)[2], before[0][1])
+
+
+def test_an_overflow_on_one_rank_skips_only_its_own_step():
+    def run(rank):
+        scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
+        ddp, optimizer, sync = wrap(mlp(), "fast-link", scaler=scaler)
+        for step in range(10):
+            optimizer.zero_grad()
+            scaler.scale(loss_at(ddp, step, rank) * (torch.inf if (step, rank) == (3, 1) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        sync.synchronize()
+        assert scaler.get_scale() == 1024 / (1 + rank)
+        return weights_of(ddp)
+
+    first, second = on_ranks(run)
+    assert_identical(first, second)
+    assert all(weight.isfinite().all() for weight in first)
+
+
+def test_buffers_agree_for_evaluation_and_at_the_end():
+    def run(rank):
+        ddp, optimizer, sync = wrap(nn.Sequential(nn.BatchNorm1d(32), mlp()), "slow-link")
+        train(ddp, optimizer, rank, range(11))
+        apart = ddp.module[0].running_mean.clone()
+        with torch.no_grad():
+            output = ddp.eval()(batch_at(0, 0)[0].to(DEVICE))
+        train(ddp.train(), optimizer, rank, range(11, 13))
+        sync.synchronize()
+        return apart, output, ddp.state_dict()
+
+    first, second = on_ranks(run)
+    assert not torch.equal(first[0], second[0])
+    assert_identical(first[1:], second[1:])
