@@ -1,7 +1,8 @@
 """The saved form of an engine's state: only tensors, numbers, strings and dicts, keyed by tensor name."""
 
+import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,11 +68,40 @@ def _list(counts: Counter[str]) -> str:
     return ", ".join(f"{kind} of {count} tensors" for kind, count in counts.items()) or "nothing"
 
 
-def mean_state(states: Sequence[Any]) -> Any:
-    """What every rank loads when the number of ranks changes: the mean of each tensor, so also of the residual."""
-    first = states[0]
-    if isinstance(first, Mapping):
-        return {key: mean_state([state[key] for state in states]) for key in first}
-    if isinstance(first, torch.Tensor) and first.is_floating_point():
-        return torch.div(sum(state.double() for state in states), len(states)).to(first.dtype)
-    return first
+class _Mean:
+    """Of the tensors at one place in the ranks' states. Summed in fp64, so that equal tensors come back unchanged."""
+
+    def __init__(self, first: torch.Tensor) -> None:
+        self.dtype, self.total, self.count = first.dtype, first.to(torch.float64, copy=True), 1
+
+
+def _add(total: Any, state: Any) -> Any:
+    """`total` is None where no earlier state had an entry."""
+    if isinstance(state, Mapping):
+        total = total or {}
+        return total | {key: _add(total.get(key), value) for key, value in state.items()}
+    if isinstance(state, list) and (total is None or len(total) == len(state)):
+        return [_add(total and total[index], value) for index, value in enumerate(state)]
+    if not isinstance(state, torch.Tensor) or not state.is_floating_point():
+        return state if total is None else total
+    if total is None:
+        return _Mean(state)
+    total.total += state
+    total.count += 1
+    return total
+
+
+def _divide(total: Any) -> Any:
+    if isinstance(total, dict):
+        return {key: _divide(total.pop(key)) for key in list(total)}
+    if isinstance(total, list):
+        return list(map(_divide, total))
+    return total.total.div_(total.count).to(total.dtype) if isinstance(total, _Mean) else total
+
+
+def mean_state(states: Iterable[Any]) -> Any:
+    """What every rank loads when the number of ranks changes: the mean of each tensor, so also of the residual.
+
+    Other values are the first rank's. One state is read at a time.
+    """
+    return _divide(functools.reduce(_add, states, None))
