@@ -32,6 +32,10 @@ class CompressionConfig(Settings):
     """With local steps, the step taken along the mean weight change. None: by the number of ranks."""
     auto: bool = False
     """Measure the first steps, then switch to the preset that suits them."""
+    exchange: Literal["auto", "gather", "sharded"] = "auto"
+    """How packed payloads travel. "auto": whichever way sends fewer bytes."""
+    ranks_per_machine: int | None = None
+    """Consecutive ranks that average exactly among themselves. None: as launched. 1: compress between all ranks."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", read_method(self.method))
@@ -50,6 +54,8 @@ class CompressionConfig(Settings):
         self.require(decay is None or 0 <= decay <= 1, "error_feedback_momentum", "from 0 to 1")
         self.require(self.warmup_steps >= 0, "warmup_steps", "at least 0")
         self.require(self.local_steps >= 1, "local_steps", "at least 1")
+        per_machine = self.ranks_per_machine
+        self.require(per_machine is None or per_machine >= 1, "ranks_per_machine", "at least 1, or none")
         local = self.local_steps > 1
         self.require(self.outer_lr is None or self.outer_lr > 0, "outer_lr", "above 0")
         self.require(self.outer_momentum is None or 0 <= self.outer_momentum < 1, "outer_momentum", "from 0 to below 1")

@@ -1,15 +1,18 @@
-"""The exchange over `torch.distributed`: all-reduce for sums, all-gather for packed payloads."""
+"""The exchange over `torch.distributed`: all-reduce for sums, and packed payloads gathered whole or in shards."""
+
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradcomp_lightning.engine.exchange import Exchange, Waits
-from gradcomp_lightning.methods.codec import Summed
-from gradcomp_lightning.ops import Payload, round_up
+from gradcomp_lightning.engine.shards import Cut, cut_wire
+from gradcomp_lightning.methods.codec import Packed, Summed
+from gradcomp_lightning.ops import Payload, Wire, round_up
 
 # Renamed in torch 2.13, where the old name warns.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def ring_bytes(nbytes: int, ranks: int) -> float:
@@ -38,25 +41,76 @@ def unpack_rows(rows: Tensor, like: Payload) -> Payload:
     return payload
 
 
-class GatherExchange(Exchange):
-    """Every rank receives every rank's payload."""
+class Link:
+    """The collectives among the parties of an exchange. `sent` hears of the bytes that each puts on the wire."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, sent: Callable[[float], None]) -> None:
+        self.group, self.rank, self.size, self.sent = group, group.rank(), group.size(), sent
+
+    def average(self, tensor: Tensor) -> Waits[None]:
+        self.sent(ring_bytes(tensor.nbytes, self.size))
+        # Dividing first, as DDP does, keeps a half-precision sum from overflowing.
+        yield dist.all_reduce(tensor.div_(self.size), group=self.group, async_op=True)
+
+    def gather(self, row: Tensor) -> Waits[Tensor]:
+        """Every party's row of bytes. `row` has the shape (1, length)."""
+        rows = row.new_empty(self.size, row.shape[1])
+        self.sent((self.size - 1) * row.shape[1])
+        yield all_gather(rows.view(-1), row.view(-1), group=self.group, async_op=True)
+        return rows
+
+    def swap(self, rows: Tensor) -> Waits[Tensor]:
+        """Send row i to party i, and return the rows that were sent to us."""
+        received = torch.empty_like(rows)
+        self.sent((self.size - 1) * rows.shape[1])
+        yield dist.all_to_all_single(received, rows, group=self.group, async_op=True)
+        return received
+
+
+class GroupExchange(Exchange):
+    """Gathers a packed payload whole, or has each rank average one shard of it.
+
+    Args:
+        group: The ranks to average over.
+        kind: "gather", "sharded", or "auto" for whichever sends fewer bytes.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, kind: str = "auto") -> None:
         super().__init__()
-        self.group, self.rank, self.world_size = group, group.rank(), group.size()
+        self.link, self.kind = Link(group, self._count), kind
+        self.rank, self.world_size = self.link.rank, self.link.size
+        self._cuts: dict[Wire, Cut | None] = {}
+
+    def _count(self, nbytes: float) -> None:
+        self.bytes_sent += nbytes
 
     def average(self, message: Summed) -> Waits[None]:
-        tensor = message.tensor
-        if not tensor.numel():  # gloo aborts on an empty collective
-            return
-        self.bytes_sent += ring_bytes(tensor.nbytes, self.world_size)
-        # Dividing first, as DDP does, keeps a half-precision sum from overflowing.
-        yield dist.all_reduce(tensor.div_(self.world_size), group=self.group, async_op=True)
+        if message.tensor.numel():  # gloo aborts on an empty collective
+            yield from self.link.average(message.tensor)
 
     def gather(self, payload: Payload) -> Waits[Payload]:
-        own = pack_rows({name: tensor[None] for name, tensor in payload.items()})
-        rows = own.new_empty(self.world_size, own.shape[1])
-        if own.numel():
-            self.bytes_sent += (self.world_size - 1) * own.numel()
-            yield _all_gather(rows.view(-1), own.view(-1), group=self.group, async_op=True)
+        row = pack_rows({name: tensor[None] for name, tensor in payload.items()})
+        rows = (yield from self.link.gather(row)) if row.numel() else row.new_empty(self.world_size, 0)
         return unpack_rows(rows, payload)
+
+    def _cut(self, wire: Wire) -> Cut | None:
+        if self.kind == "gather" or (self.kind == "auto" and self.world_size == 2):
+            return None
+        cut = cut_wire(wire, self.rank, self.world_size)
+        if cut is None or self.kind == "sharded":
+            return cut
+        whole = sum(round_up(field.dtype.itemsize * (field.length or 0), 16) for field in wire.fields().values())
+        return cut if cut.first.row_bytes + cut.second.row_bytes < whole else None
+
+    def average_packed(self, message: Packed) -> Waits[None]:
+        if message.wire not in self._cuts:
+            self._cuts[message.wire] = self._cut(message.wire)
+        cut = self._cuts[message.wire]
+        if cut is None:
+            yield from super().average_packed(message)
+            return
+        rows = cut.scatter(message.source, message.seed)
+        rows = unpack_rows((yield from self.link.swap(pack_rows(rows))), rows)
+        rows = yield from self.gather(cut.reduce(rows, message.source.residual, message.seed))
+        if message.out is not None:
+            cut.decode(rows, message.out)

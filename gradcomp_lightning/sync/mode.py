@@ -15,7 +15,7 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import Engine, Exchange, Meter, Slot
 from gradcomp_lightning.engine.group import Scratch
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.sync.collectives import GatherExchange, ring_bytes
+from gradcomp_lightning.sync.collectives import GroupExchange, ring_bytes
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Mode(ABC):
 
     def add_engine(self, slots: list[Slot], config: CompressionConfig) -> Engine:
         replica = self.replica
-        exchange = GatherExchange(replica.group) if replica.group.size() > 1 else Exchange()
+        exchange = GroupExchange(replica.group, config.exchange) if replica.group.size() > 1 else Exchange()
         self.engines.append(Engine(slots, config, replica.device, exchange, replica.meter, self._scratch))
         return self.engines[-1]
 
