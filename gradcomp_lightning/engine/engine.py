@@ -31,7 +31,7 @@ class Engine:
         scratch = scratch or Scratch(device)
         self.groups: list[Group] = []
         for method, members in plan_groups(slots, {slot.name: config.method_for(slot.name) for slot in slots}):
-            site = site_for(members[0].name, config.seed, device, self.exchange.sharded)
+            site = site_for(members[0].name, config.seed, device)
             self.groups.append(CompressedGroup(members, method, config, scratch, site) if method else Group(members))
         self.compressed = [group for group in self.groups if isinstance(group, CompressedGroup)]
         self.group_of = {name: group for group in self.groups for name in group.names}

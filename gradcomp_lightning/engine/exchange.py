@@ -1,11 +1,11 @@
 """How messages reach the other ranks."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from gradcomp_lightning.methods.codec import Gathered, Message, Packed, Rounds, Summed
+from gradcomp_lightning.methods.codec import Codec, Gathered, Message, Packed, Rounds, Step, Summed
 from gradcomp_lightning.ops import Payload
 
 
@@ -23,7 +23,6 @@ class Exchange:
 
     rank = 0
     world_size = 1
-    sharded = False
 
     def __init__(self) -> None:
         self.bytes_sent = 0.0
@@ -38,7 +37,10 @@ class Exchange:
         return {name: tensor[None] for name, tensor in payload.items()}
 
     def agree(self, report: Payload) -> Waits[Payload]:
-        """Gather the engine's own report on a step. It is no part of a payload, and alone it costs nothing."""
+        """Gather the engine's own report on a step. It is no part of a payload, and alone it costs nothing.
+
+        The field `live_rows` may come back as a single row: the bitwise or of all ranks'.
+        """
         if self.world_size > 1:
             return (yield from self.gather(report))
         return {name: tensor[None] for name, tensor in report.items()}
@@ -47,6 +49,10 @@ class Exchange:
         payloads = yield from self.gather(message.wire.encode(message.source, message.seed))
         if message.out is not None:
             message.wire.decode(payloads, message.out)
+
+    def run(self, codec: Codec, step: Step, state: Mapping[str, Tensor]) -> Waits[None]:
+        """Take one step of a codec that keeps `state`."""
+        yield from self.carry(codec.run(step))
 
     def carry(self, rounds: Rounds) -> Waits[None]:
         """Run a codec's rounds to their end."""

@@ -59,9 +59,9 @@ class Scratch:
         return self._views[layout]
 
 
-def site_for(name: str, seed: int, device: torch.device | str = "cpu", sharded: bool = False) -> Site:
+def site_for(name: str, seed: int, device: torch.device | str = "cpu") -> Site:
     """The site of the group that starts with the tensor `name`."""
-    return Site(device, zlib.crc32(f"{seed}:{name}".encode()) >> 1, sharded)
+    return Site(device, zlib.crc32(f"{seed}:{name}".encode()) >> 1)
 
 
 class CompressedGroup(Group):
@@ -142,7 +142,7 @@ class CompressedGroup(Group):
         source = Source(values, self.residual, self.decay)
         self.norms = source.norms
         step = Step(source, out, number, self.site, exchange.rank, wants_result=outs is not None)
-        yield from exchange.carry(self.codec.run(step))
+        yield from exchange.run(self.codec, step, self.method_state)
 
         for view, kept in held:
             view.add_(kept)

@@ -50,8 +50,6 @@ class Site:
     device: torch.device | str = "cpu"
     seed: int = 0
     """The same on every rank."""
-    sharded: bool = False
-    """Whether the exchange would cut packed payloads into shards."""
 
 
 @dataclass
@@ -91,6 +89,8 @@ class Codec(ABC):
     """Whether a row that is zero on every rank is zero in the result. If not, the engine sees to it."""
     takes_half: bool = False
     """Whether `source.values` and `out` may be bf16 or fp16."""
+    shared_state: tuple[str, ...] = ()
+    """The kinds of `create_state` that are equal on all ranks. The engine checks that they stay so."""
     sends_changes: bool = False
     """Whether the result is the sum of what `replay` gives for all steps so far."""
 

@@ -1,18 +1,25 @@
 """The exchange over `torch.distributed`: all-reduce for sums, and packed payloads gathered whole or in shards."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gradcomp_lightning.engine.exchange import Exchange, Waits
+from gradcomp_lightning.engine.live_rows import pack_flags, unpack_flags
 from gradcomp_lightning.engine.shards import Cut, cut_wire
-from gradcomp_lightning.methods.codec import Packed, Summed
+from gradcomp_lightning.log import announce
+from gradcomp_lightning.methods.codec import Codec, Packed, Step, Summed
 from gradcomp_lightning.ops import Payload, Wire, round_up
 
-# Renamed in torch 2.13, where the old name warns.
+# Renamed in torch 2.13, where the old names warn.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# Flags that would cost more bytes than this to gather are worth two more rounds.
+_MOST_FLAG_BYTES = 2**14
 
 
 def ring_bytes(nbytes: int, ranks: int) -> float:
@@ -73,13 +80,15 @@ class GroupExchange(Exchange):
     Args:
         group: The ranks to average over.
         kind: "gather", "sharded", or "auto" for whichever sends fewer bytes.
+        dense_bytes: What a step would send without compression. Sending clearly more draws a warning.
     """
 
-    def __init__(self, group: dist.ProcessGroup, kind: str = "auto") -> None:
+    def __init__(self, group: dist.ProcessGroup, kind: str = "auto", dense_bytes: float = math.inf) -> None:
         super().__init__()
         self.link, self.kind = Link(group, self._count), kind
         self.rank, self.world_size = self.link.rank, self.link.size
         self._cuts: dict[Wire, Cut | None] = {}
+        self._warn_above = 1.05 * dense_bytes
 
     def _count(self, nbytes: float) -> None:
         self.bytes_sent += nbytes
@@ -92,6 +101,38 @@ class GroupExchange(Exchange):
         row = pack_rows({name: tensor[None] for name, tensor in payload.items()})
         rows = (yield from self.link.gather(row)) if row.numel() else row.new_empty(self.world_size, 0)
         return unpack_rows(rows, payload)
+
+    def run(self, codec: Codec, step: Step, state: Mapping[str, Tensor]) -> Waits[None]:
+        yield from super().run(codec, step, state)
+        if self.bytes_sent > self._warn_above and self.world_size > 2:
+            self._warn_above = math.inf
+            announce(
+                f"Compression is sending more bytes than plain DDP would, because {self.world_size} payloads are "
+                "gathered whole. With exchange=auto, the default method, topk, quantization, signsgd, ternary, natural "
+                "and ef21 travel in shards, whose traffic stays flat.",
+                self.rank,
+            )
+
+    def agree(self, report: Payload) -> Waits[Payload]:
+        flags = report.get("live_rows")
+        if flags is None or (self.world_size - 2) * len(flags) <= _MOST_FLAG_BYTES:
+            return (yield from self.gather_reports(report))
+        reports = yield from self.gather_reports({name: t for name, t in report.items() if t is not flags})
+        return {**reports, "live_rows": (yield from self.unite(flags))[None]}
+
+    def gather_reports(self, report: Payload) -> Waits[Payload]:
+        """A row for each rank."""
+        return (yield from self.gather(report))
+
+    @staticmethod
+    def either(rows: Tensor) -> Tensor:
+        """The bitwise or of rows of bytes."""
+        return pack_flags(unpack_flags(rows, 8 * rows.shape[1]).any(0))
+
+    def unite(self, flags: Tensor) -> Waits[Tensor]:
+        """The bitwise or of all ranks' bytes. NCCL has no such reduction."""
+        shards = yield from self.link.swap(pad(flags, (0, -len(flags) % self.world_size)).view(self.world_size, -1))
+        return (yield from self.link.gather(self.either(shards)[None])).view(-1)[: len(flags)]
 
     def _cut(self, wire: Wire) -> Cut | None:
         if self.kind == "gather" or (self.kind == "auto" and self.world_size == 2):

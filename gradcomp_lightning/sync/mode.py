@@ -1,5 +1,6 @@
 """What the two ways of keeping replicas together, every step or after local steps, have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from gradcomp_lightning.config import CompressionConfig
-from gradcomp_lightning.engine import Engine, Exchange, Meter, Slot
+from gradcomp_lightning.engine import Engine, Meter, Slot
 from gradcomp_lightning.engine.group import Scratch
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.sync.collectives import GroupExchange, ring_bytes
+from gradcomp_lightning.sync.route import Route
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class Mode(ABC):
         self.replica, self.config = replica, config
         self.handles: list[RemovableHandle] = []
         self.engines: list[Engine] = []
-        self.dense_bytes = ring_bytes(sum(p.nbytes for p in replica.parameters.values()), replica.group.size())
+        self.route = Route(replica.group, replica.device, config)
+        self.dense_bytes = self.route.plain_bytes(sum(p.nbytes for p in replica.parameters.values()))
         """What plain DDP sends from this rank in a step."""
         self._scratch = Scratch(replica.device)
 
     def add_engine(self, slots: list[Slot], config: CompressionConfig) -> Engine:
         replica = self.replica
-        exchange = GroupExchange(replica.group, config.exchange) if replica.group.size() > 1 else Exchange()
+        exchange = self.route.exchange(sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in slots))
         self.engines.append(Engine(slots, config, replica.device, exchange, replica.meter, self._scratch))
         return self.engines[-1]
 
@@ -57,7 +59,7 @@ class Mode(ABC):
     def reduce_plainly(self, buffer: Tensor) -> torch.futures.Future[Tensor]:
         """What DDP does without a hook."""
         group = self.replica.group
-        nbytes = ring_bytes((buffer._values() if buffer.is_sparse else buffer).nbytes, group.size())
+        nbytes = self.route.plain_bytes((buffer._values() if buffer.is_sparse else buffer).nbytes)
         self.replica.meter.count(0, nbytes, nbytes)
         work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
