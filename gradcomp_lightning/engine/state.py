@@ -105,3 +105,18 @@ def mean_state(states: Iterable[Any]) -> Any:
     Other values are the first rank's. One state is read at a time.
     """
     return _divide(functools.reduce(_add, states, None))
+
+
+def outline(state: Mapping[str, Any]) -> State:
+    """A state without its tensors and without the rank's `own` part. What is left is equal on all ranks, and loads."""
+    return {
+        key: outline(value) if isinstance(value, Mapping) else value
+        for key, value in state.items()
+        if key != "own" and not isinstance(value, torch.Tensor)
+    }
+
+
+def with_residuals(base: Mapping[str, Any], state: Mapping[str, Any]) -> State:
+    """An outline, plus the residuals of `state`: the one kind of state that need not fit the other ranks'."""
+    parts = {key: with_residuals(part, state.get(key, {})) for key, part in base.items() if isinstance(part, Mapping)}
+    return {**base, **parts, **{key: value for key, value in state.items() if key == "residual"}}

@@ -3,13 +3,14 @@
 from typing import Any, ClassVar
 
 from gradcomp_lightning.config import CompressionConfig, resolve_config
+from gradcomp_lightning.integrations.checkpoints import CheckpointMixin
 from gradcomp_lightning.methods import CompressionMethod
 from gradcomp_lightning.sync import CompressionSync
 
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
 
-class StrategyMixin:
+class StrategyMixin(CheckpointMixin):
     """`DDPStrategy` with compressed gradients.
 
     Args:
@@ -18,7 +19,9 @@ class StrategyMixin:
     """
 
     stats_callback: ClassVar[type]
+    ranks_hold_whole_model = True
     # Provided by DDPStrategy.
+    optimizers: Any
     model: Any
     precision_plugin: Any
 
@@ -46,6 +49,13 @@ class StrategyMixin:
         super().configure_ddp()  # type: ignore[misc]
         # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
         self.sync = CompressionSync(self.model, self.config, getattr(self.precision_plugin, "scaler", None))
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+        # At each batch, because users who unfreeze layers replace optimizers during `fit`. Not in a callback, because
+        # the Tuner runs without them.
+        if self.sync is not None:
+            self.sync.set_optimizers(self.optimizers)
 
     def teardown(self) -> None:
         if self.sync is not None:

@@ -38,6 +38,7 @@ class EF21Codec(WireCodec):
 
     takes_half = False
     sends_changes = True
+    shared_state = ("estimate",)
 
     def __init__(self, top: WireCodec, momentum: float) -> None:
         super().__init__(top.wire)

@@ -1,16 +1,23 @@
 """What we need to know of DDP: which parameters it averages, and where their gradients lie in a bucket."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 
 def check_ddp(ddp: object) -> DistributedDataParallel:
     """Refuse a model whose gradients would not all pass through our hook."""
+    ddp = getattr(ddp, "_forward_module", ddp)  # as fabric.setup() returns it
     ddp = getattr(ddp, "_orig_mod", ddp)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(f"Compression needs a DistributedDataParallel model, not a {type(ddp).__name__}.")
+    if ddp.mixed_precision is not None:
+        raise ValueError("DDP's mixed_precision= takes the one communication hook. Use torch.autocast instead.")
     if ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"):
         raise ValueError(
             "This model already has a communication hook, and DDP allows one. Remove the other hook; for what the "
@@ -51,6 +58,17 @@ def gradient_views(bucket: dist.GradBucket) -> list[Tensor]:
         if not parameter.is_contiguous() and torch.empty_like(parameter, device="meta").stride() == parameter.stride():
             views[index] = views[index].as_strided(parameter.shape, parameter.stride())
     return views
+
+
+def add_hook(
+    parameter: Tensor, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]
+) -> RemovableHandle:
+    """`register(hook)`, even while `parameter` is frozen, as it is during another optimizer's turn."""
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    handle = register(hook)
+    parameter.requires_grad_(trainable)
+    return handle
 
 
 def pending_future(device: torch.device) -> torch.futures.Future[Tensor]:

@@ -68,6 +68,7 @@ class LocalSteps(Mode):
     def _ration_buffers(self, *_: object) -> None:
         """Let DDP copy rank 0's buffers once per round and for evaluation, instead of at every step."""
         due = self._local <= 0 or self._local % self.config.local_steps == 0 or not torch.is_grad_enabled()
+        due |= self.replica.ddp._join_config.enable  # A rank that has joined runs no forward hook.
         setattr(self.replica.ddp, self._buffer_switch, self._syncs_buffers and due)
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

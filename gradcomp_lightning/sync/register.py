@@ -1,32 +1,49 @@
 """Compression on one DDP model."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_config
 from gradcomp_lightning.engine import CompressionStats, Meter
-from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.engine.state import State, check_version
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.optimizer_hooks import unwrap
-from gradcomp_lightning.sync.auto import choose_preset
+from gradcomp_lightning.sync.advisor import Advisor
+from gradcomp_lightning.sync.agreed_model import ModuleHook
+from gradcomp_lightning.sync.agreement import check_agreement
 from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
+from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.every_step import EveryStep
+from gradcomp_lightning.sync.guards import ForwardGuard
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Mode, Replica
-from gradcomp_lightning.sync.momentum import MomentumTakeover
-from gradcomp_lightning.sync.payoff import StepTimer
+from gradcomp_lightning.sync.optimizers import Optimizers, check_optimizer, parameters_of
+from gradcomp_lightning.sync.own_state import OwnState
 
-# The backward passes, counted from the start of a process, over which "auto" and the report on the payoff measure.
-_CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
+_LATEST: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompressionSync]]" = weakref.WeakKeyDictionary()
+
+
+def _weak_hook(sync: "weakref.ref[CompressionSync]") -> Callable[..., torch.futures.Future[Tensor]]:
+    """DDP holds its hook from C++, where the garbage collector could never free a dropped model and its state."""
+
+    def compress_bucket(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        live = sync()
+        if live is None or live._removed:
+            raise RuntimeError(
+                "This DDP model's compression has ended: it was removed, or the module was wrapped and registered "
+                "again. Train through the newest DDP model."
+            )
+        return live._reduce(bucket)
+
+    return compress_bucket
 
 
 class CompressionSync:
@@ -37,25 +54,41 @@ class CompressionSync:
         self.scaler = scaler
         self.group: dist.ProcessGroup = ddp.process_group
         named, special = reduced_parameters(ddp)
-        config.check_overrides(named)
         devices = {parameter.device for parameter in named.values()}
         if len(devices) > 1:
             raise ValueError(
                 f"Compression needs a rank's parameters on one device, not on {sorted(map(str, devices))}."
             )
+        device, settings = devices.pop(), config.to_dict()
+        settings |= {
+            "overrides": list(settings["overrides"].items()),
+            "loss scaling": bool(scaler and scaler.is_enabled()),
+        }
+        check_agreement(settings, self.group, device)
+        config.check_overrides(named)
         if special and (config.local_steps > 1 or config.auto):
             raise ValueError(
                 f"{min(special)!r} has a sparse or complex gradient, which local steps, and so 'auto', do not support."
             )
+        module = getattr(ddp.module, "_orig_mod", ddp.module)
+        if module in _LATEST and (earlier := _LATEST[module]()):
+            earlier.remove()
+        _LATEST[module] = weakref.ref(self)
+
         self.meter = Meter()
-        self._replica = Replica(ddp, {n: p for n, p in named.items() if n not in special}, devices.pop(), self.meter)
+        self._replica = Replica(ddp, {n: p for n, p in named.items() if n not in special}, device, self.meter)
         self._requested = config
         self._mode = self._build_mode(config)
-        self._handles: list[RemovableHandle] = []
-        self._optimizers: list[Optimizer] = []
+        self._optimizers = Optimizers(lambda: self._mode, self._note_step)
+        self._own = OwnState(module, self._optimizers.attached)
+        self._advisor, self._guard = Advisor(self._replica), ForwardGuard(ddp)
+        self.drift = DriftCheck(self._replica, named)
         self._stepped = True
-        self._timer: StepTimer | None = None
-        ddp.register_comm_hook(None, self._compress_bucket)
+        self._forwarded = self._joined = self._mid_pass = self._removed = False
+        self._last_scale: Tensor | None = None
+        # Also what keeps this object alive for as long as the model.
+        self._forward_hook = ddp.register_forward_pre_hook(ModuleHook(self._before_forward))
+        ddp.register_comm_hook(None, _weak_hook(weakref.ref(self)))
 
     @property
     def config(self) -> CompressionConfig:
@@ -66,80 +99,74 @@ class CompressionSync:
         return (LocalSteps if config.local_steps > 1 else EveryStep)(self._replica, config)
 
     def _switch(self, config: CompressionConfig) -> None:
-        if config != self.config:
+        if config is not self.config and config != self.config:
             self._mode.remove()
             del self._mode  # Free its state first.
             self._mode = self._build_mode(config)
 
-    def _compress_bucket(self, state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        timer = self._timer
-        if bucket.index() == 0:
-            if timer:
-                timer.begin()
-            scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
-            self._mode.begin(scale, continued=not self._stepped)
-            self._stepped = not self._optimizers
-        with timer.hook.running(self._replica.device) if timer else contextlib.nullcontext():
+    def _before_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._guard.check()
+            self._own.apply(self.scaler)
+            self._forwarded = True
+
+    def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        with self._advisor.timing(bucket):
+            if bucket.index() == 0:
+                self._begin_pass()
             future = self._mode.reduce(bucket)
         if bucket.is_last():
             self.meter.steps += 1
-            if timer:
-                timer.end()
-            self._measure()
+            self.drift.after_pass(self._mode, self._optimizers.attached, self._joined)
+            self._switch(self._advisor.advise(self.config))
+            self._mid_pass = False
         return future
 
-    def _measure(self) -> None:
-        first, last = _CHOICE_WINDOW if self.config.auto else _REPORT_WINDOW
-        if self._timer is None:
-            if self.meter.steps == first and self.group.size() > 1:
-                self._timer = StepTimer(self._replica)
-            return
-        if self.meter.steps < last:
-            return
-        timing, self._timer = self._timer.measure(thorough=self.config.auto), None
-        if not self.config.auto:
-            announce(timing.verdict(), self.group.rank())
-            return
-        name, reason = choose_preset(timing, fan_out=self.group.size() / 2)
-        preset = resolve_config(name)
-        warmup = max(self.config.warmup_steps - self.meter.steps, 0)
-        settings = {"method": preset.method, "local_steps": preset.local_steps, "warmup_steps": warmup, "auto": False}
-        self._switch(dataclasses.replace(self.config, **settings))  # type: ignore[arg-type]
-        announce(f"auto chose {name!r}. {timing} {reason} To pin it: {self.config.to_spec()!r}.", self.group.rank())
+    def _begin_pass(self) -> None:
+        ddp, optimizers = self._replica.ddp, self._optimizers.attached
+        self._mid_pass = True
+        self._joined, self._forwarded = ddp._join_config.enable and not self._forwarded, False
+        scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
+        continued = not self._stepped and not self._joined
+        if isinstance(self._mode, EveryStep) and not self._mode.discards:
+            if ddp.find_unused_parameters:  # Watching makes a collective here, so all ranks must decide alike.
+                watch = len(optimizers) > 1
+            else:  # A second pass before any step, and not because the scaler skipped one.
+                watch = continued and (scale is None or self._last_scale is None or bool(scale >= self._last_scale))
+            if watch:
+                self._mode.watch_for_discards(self._optimized)
+            self._last_scale = None if scale is None else scale.clone()
+        self._mode.begin(scale, continued)
+        self._stepped = not optimizers
+
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for optimizer in self._optimizers.attached for parameter in parameters_of(optimizer)]
+
+    def _note_step(self, optimizer: Optimizer) -> None:
+        self._stepped = True
+        if isinstance(self._mode, EveryStep) and self._mode.discards:
+            self._mode.discards.applied(parameters_of(optimizer))
 
     def attach(self, optimizer: Optimizer) -> None:
         """Name an optimizer that updates this model. Attaching one again does nothing."""
         optimizer = unwrap(optimizer)
-        if optimizer in self._optimizers:
-            return
-        self._optimizers.append(optimizer)
-        self._handles.append(optimizer.register_step_post_hook(self._note_step))
-        engines, takes = self._mode.engines, self.config.takes_momentum
-        groups = [group for engine in engines for group in engine.compressed if takes(group.method)]
-        if not groups:
-            return
-        parameters = [self._replica.parameters[name] for group in groups for name in group.names]
-        takeover = MomentumTakeover(optimizer, parameters, self._takes_momentum_now)
-        self._handles += takeover.handles
-        if takeover.groups():
-            announce(
-                f"With {groups[0].method.name}, error feedback takes the place of momentum, so "
-                f"{type(optimizer).__name__} updates with beta1 = 0. Its settings stay as you wrote them. "
-                "For the textbook behaviour, which trains worse, set take_over_momentum=false.",
-                self.group.rank(),
-            )
+        check_optimizer(optimizer, self._requested)
+        self._optimizers.attach(optimizer)
 
-    def _takes_momentum_now(self) -> bool:
-        return self._mode.engines[0].compressing and self.config.momentum_taker() is not None
-
-    def _note_step(self, *_: object) -> None:
-        self._stepped = True
+    def set_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
+        """Attach these, and let go of all others."""
+        optimizers = list(map(unwrap, optimizers))
+        self._optimizers.keep_only(optimizers)
+        for optimizer in optimizers:
+            self.attach(optimizer)
 
     def remove(self) -> None:
         """Take our hooks off the model and the optimizers, once the DDP model is no longer used."""
-        self._mode.remove()
-        for handle in self._handles:
-            handle.remove()
+        if not self._removed:
+            self._removed = True
+            self._mode.remove()
+            self._optimizers.remove_hooks()
+            self._forward_hook.remove()
 
     def get_stats(self) -> CompressionStats:
         return self.meter.stats()
@@ -153,17 +180,36 @@ class CompressionSync:
         self._mode.synchronize()
 
     def state_dict(self) -> State:
-        """CPU copies of this rank's state. Needs no other rank."""
-        chosen = {"chosen": self.config.to_spec()} if self._requested.auto and not self.config.auto else {}
-        return {**self._mode.state_dict(), **chosen}
+        """CPU copies of this rank's state. Needs no other rank.
+
+        With local steps it includes this rank's buffers and the state of its scaler and attached optimizers.
+        """
+        state = self._mode.state_dict()
+        if self._requested.auto and not self.config.auto:
+            state["chosen"] = self.config.to_spec()
+        if self.config.local_steps > 1:
+            state["own"] = self._own.state_dict(self.scaler)
+        if self._mid_pass:
+            state["mid_pass"] = True
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over what fits of a saved state, and log what does not. An empty state starts afresh."""
-        if self._requested.auto and "chosen" in state:
-            self._switch(resolve_config(state["chosen"]))
-            announce(f"auto keeps its choice from the checkpoint: {state['chosen']!r}.", self.group.rank())
+        """Take over what fits of a saved state, and log what does not. An empty state starts afresh.
+
+        The model, the optimizers and the scaler may be loaded before or after.
+        """
+        check_version(state)
+        if self._requested.auto:
+            self._switch(resolve_config(state["chosen"]) if "chosen" in state else self._requested)
+            self._advisor = Advisor(self._replica)
+            if "chosen" in state:
+                announce(f"auto keeps its choice from the checkpoint: {state['chosen']!r}.", self.group.rank())
         if note := self._mode.load_state_dict(state):
             announce(note, self.group.rank())
+        self._own.load_state_dict(state.get("own", {}) if self.config.local_steps > 1 else {})
+        self._stepped = True
+        if state.get("discards") and isinstance(self._mode, EveryStep):
+            self._mode.watch_for_discards(self._optimized)
 
 
 def register_compression(
@@ -187,8 +233,8 @@ def register_compression(
             f"{method.name} trains badly unless it takes over the optimizer's momentum, so register_compression needs "
             "optimizer=. For the textbook behaviour, set take_over_momentum=false."
         )
-    optimizers = [unwrap(each) for each in optimizers]
+    for each in optimizers:  # Before the model gets its hook, so that the call can be corrected.
+        check_optimizer(unwrap(each), config)
     sync = CompressionSync(ddp_model, config, scaler)
-    for each in optimizers:
-        sync.attach(each)
+    sync.set_optimizers(optimizers)
     return sync

@@ -1,0 +1,228 @@
+"""Every rank's state in Lightning's checkpoints, for any strategy that has a `sync`."""
+
+import os
+import posixpath
+import time
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from fsspec.core import url_to_fs
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gradcomp_lightning.engine.state import State, mean_state, outline, with_residuals
+from gradcomp_lightning.integrations.processing_callback import ProcessingCallbackMixin
+from gradcomp_lightning.log import announce
+from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
+
+CHECKPOINT_VERSION = 1
+KEY = "gradcomp"
+SUFFIX = ".gradcomp"
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _split(path: str) -> tuple[str, str]:
+    return posixpath.split(path) if "://" in path else os.path.split(path)
+
+
+class CheckpointMixin:
+    """Goes before a Lightning strategy in the bases. It needs `self.sync`: None, or an object with a state dict.
+
+    A checkpoint's `KEY` holds either all ranks' states or the name of a folder beside it, `<checkpoint>.gradcomp/<id>`,
+    with a file per rank. Each save has a new id, so a crash while overwriting a checkpoint leaves the old one whole.
+    """
+
+    max_inline_bytes = 2**28
+    """If the ranks' states are together larger than this, each goes into a file of its own."""
+    ranks_hold_whole_model: ClassVar[bool] = False
+    """Whether any rank can write the checkpoint, as the one that raised an exception may have to."""
+
+    sync: Any
+    # Provided by the strategy.
+    lightning_module: Any
+    checkpoint_io: Any
+    global_rank: int
+    world_size: int
+    lightning_restore_optimizer: bool
+
+    _run_id = "0"
+    _loaded_path = ""
+    _saved_alone = _exception_handled = False
+
+    def setup(self, trainer: Any) -> None:
+        self._exception_handled = False
+        super().setup(trainer)  # type: ignore[misc]
+        self._run_id = _from_all_ranks(str(time.time_ns()))[0]
+
+    # Callbacks save after an exception, on ranks that the others will never meet again in a collective.
+
+    def _handling_exception(self) -> bool:
+        trainer = self.lightning_module and self.lightning_module._trainer
+        return bool(trainer and trainer.interrupted and not self._exception_handled)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._exception_handled = True
+        super().on_exception(exception)  # type: ignore[misc]
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        alone, self._saved_alone = self._saved_alone and args == ("Trainer.save_checkpoint",), False
+        if not alone and not self._handling_exception():
+            super().barrier(*args, **kwargs)  # type: ignore[misc]
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self._handling_exception() else super().broadcast(obj, src)  # type: ignore[misc]
+
+    def _own_callbacks(self) -> list[Any]:
+        """Those whose state differs by rank under local steps."""
+        callbacks = self.lightning_module.trainer.callbacks
+        return [callback for callback in callbacks if isinstance(callback, ProcessingCallbackMixin)]
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        path, writes, kept = os.fspath(filepath), self.global_rank == 0, None
+        interrupted = self.lightning_module.trainer.interrupted
+        # SLURM's requeue saves from a signal handler, which may run in the middle of a step's collectives.
+        requeued = _split(path)[1].startswith("hpc_ckpt_")
+        self._saved_alone = interrupted or requeued
+        if self.sync is not None and "optimizer_states" in checkpoint:
+            own = {"sync": self.sync.state_dict(), "global_step": checkpoint["global_step"]}
+            if "local" in own["sync"]:
+                own["callbacks"] = {callback.state_key: callback.state_dict() for callback in self._own_callbacks()}
+            record = {"version": CHECKPOINT_VERSION, "world_size": self.world_size, "outline": outline(own["sync"])}
+            if self._saved_alone:
+                # Lightning numbers requeue checkpoints by the names that it finds, so ours must not look like one.
+                directory, name = _split(path)
+                folder = f"{'requeue' if requeued else name}{SUFFIX}/{self._run_id}"
+                filesystem, place = url_to_fs(posixpath.join(directory, folder))
+                # The launcher may kill rank 0 as soon as the first rank to fail has exited.
+                writes |= interrupted and self.ranks_hold_whole_model and not filesystem.exists(place)
+                save_rank_state(own, place, self.global_rank, self.world_size, filesystem)
+                record |= {"folder": folder, "alone": True}
+            else:
+                record |= self._save_together(own, path)
+            checkpoint, kept = checkpoint | {KEY: record}, record.get("folder")
+        if writes and self.global_rank != 0:
+            self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)  # type: ignore[misc]
+        if writes:
+            self._delete_earlier_folders(path, kept)
+
+    def _save_together(self, own: State, path: str) -> State:
+        nbytes = sum(leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor))
+        sizes, paths, ids = zip(*_from_all_ranks((nbytes, path, time.time_ns())), strict=True)
+        if self.world_size == 1 and nbytes <= self.max_inline_bytes:
+            return {"ranks": [own]}
+        if sum(sizes) <= self.max_inline_bytes:
+            states = [None] * self.world_size if self.global_rank == 0 else None
+            dist.gather_object(own, states)
+            return {"ranks": states}
+        # Rank 0's path: a file name may hold a metric that differs by rank.
+        directory, name = _split(paths[0])
+        folder, failure = f"{name}{SUFFIX}/{ids[0]}", None
+        try:
+            save_rank_state(own, posixpath.join(directory, folder), self.global_rank, self.world_size)
+        except (OSError, RuntimeError) as error:
+            failure = f"Rank {self.global_rank} could not write its compression state beside {paths[0]}: {error}"
+        for message in filter(None, _from_all_ranks(failure)):
+            raise OSError(message)
+        return {"folder": folder}
+
+    def _delete_earlier_folders(self, path: str, kept: str | None) -> None:
+        filesystem, root = url_to_fs(path + SUFFIX)
+        filesystem.invalidate_cache()
+        if not filesystem.exists(root):
+            return
+        folders = sorted(folder.rstrip("/") for folder in filesystem.ls(root, detail=False))
+        earlier = [folder for folder in folders if posixpath.basename(folder) != posixpath.basename(kept or "")]
+        if any(base.__name__ == "AsyncCheckpointIO" for base in type(self.checkpoint_io).__mro__):
+            earlier = earlier[:-1]  # The file on disk is still the previous one.
+        for folder in [root] if earlier == folders else earlier:
+            try:
+                filesystem.rm(folder, recursive=True)
+            except FileNotFoundError:  # After an exception, two ranks may both get here.
+                continue
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)  # type: ignore[misc]
+        if self.global_rank == 0:
+            filesystem, root = url_to_fs(os.fspath(filepath) + SUFFIX)
+            if filesystem.exists(root):
+                filesystem.rm(root, recursive=True)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)  # type: ignore[misc]
+        path = os.fspath(checkpoint_path)
+        self._loaded_path = path if "://" in path else os.path.realpath(path)  # last.ckpt may be a link.
+        # A strategy that restores the optimizers itself does so here, after its setup.
+        if not self.lightning_restore_optimizer and self.lightning_module.trainer.state.fn == "fit":
+            self._restore(checkpoint)
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
+        self._restore(checkpoint)
+
+    def _restore(self, checkpoint: Mapping[str, Any]) -> None:
+        if self.sync is None:
+            return
+        record = checkpoint.get(KEY)
+        if record is None:
+            announce("The checkpoint holds no compression state, so compression starts afresh.", self.global_rank)
+            self.sync.load_state_dict({})
+            return
+        if record.get("version") != CHECKPOINT_VERSION:
+            raise ValueError(
+                f"This checkpoint's {KEY!r} entry has format version {record.get('version')!r}, and this release of "
+                f"gradcomp-lightning reads version {CHECKPOINT_VERSION}. A higher version needs a newer release."
+            )
+        same_world = record["world_size"] == self.world_size
+        if "ranks" in record:
+            own = record["ranks"][self.global_rank] if same_world else mean_state(record["ranks"])
+        else:
+            own = self._load_from_folder(record, checkpoint["global_step"])
+        if not same_world and "global_step" in own:
+            announce(
+                f"The checkpoint is from {record['world_size']} ranks. Each of the {self.world_size} takes the mean of "
+                "their compression states.",
+                self.global_rank,
+            )
+        self.sync.load_state_dict(own["sync"])
+        if "callbacks" in own and self.sync.config.local_steps > 1:
+            for callback in self._own_callbacks():
+                if callback.state_key in own["callbacks"]:
+                    callback.load_state_dict(own["callbacks"][callback.state_key])
+
+    def _load_from_folder(self, record: Mapping[str, Any], global_step: int) -> State:
+        """All ranks take their whole state or none does, since only states of the same step fit together."""
+        own, failure, alone = {}, None, record.get("alone", False)
+        folder = posixpath.join(_split(self._loaded_path)[0], record["folder"])
+        renamed = f"{self._loaded_path}{SUFFIX}/{posixpath.basename(folder)}"
+        try:
+            for place in (folder, renamed):
+                own = own or load_rank_state(place, self.global_rank, self.world_size)
+        except (FileNotFoundError, ValueError) as error:
+            failure = None if alone else str(error)
+        whole = bool(own)
+        if whole and alone:
+            same_point = own["global_step"] == global_step and outline(own["sync"]) == record["outline"]
+            whole = same_point and "mid_pass" not in own["sync"] and record["world_size"] == self.world_size
+        failures, wholes = zip(*_from_all_ranks((failure, whole)), strict=True)
+        for message in filter(None, failures):
+            raise ValueError(message)
+        if all(wholes):
+            return own
+        cause = "The ranks were interrupted at different points" if alone else f"{folder} is missing"
+        announce(
+            f"{cause}, so this resume is not exact. Kept: the model, the optimizers, the step counts, and the "
+            "residuals of the ranks whose files are there. The rest of the compression state starts afresh.",
+            self.global_rank,
+        )
+        return {"sync": with_residuals(record["outline"], own.get("sync", {}))}

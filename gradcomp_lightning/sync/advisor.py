@@ -1,0 +1,59 @@
+"""Times a window of steps, then makes the choice of "auto", or else says what compression gains."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from gradcomp_lightning.config import CompressionConfig, resolve_config
+from gradcomp_lightning.log import announce
+from gradcomp_lightning.sync.auto import choose_preset
+from gradcomp_lightning.sync.mode import Replica
+from gradcomp_lightning.sync.payoff import StepTimer
+
+# The backward passes, counted from the advisor's creation, over which "auto" and the report on the payoff measure.
+_CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
+
+
+class Advisor:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._passes = 0
+        self._timer: StepTimer | None = None
+
+    @contextmanager
+    def timing(self, bucket: dist.GradBucket) -> Iterator[None]:
+        """Around our work on one bucket."""
+        if self._timer is None:
+            yield
+            return
+        if bucket.index() == 0:
+            self._timer.begin()
+        with self._timer.hook.running(self._replica.device):
+            yield
+        if bucket.is_last():
+            self._timer.end()
+
+    def advise(self, config: CompressionConfig) -> CompressionConfig:
+        """After each backward pass: the config to go on with."""
+        self._passes += 1
+        group = self._replica.group
+        first, last = _CHOICE_WINDOW if config.auto else _REPORT_WINDOW
+        if self._timer is None:
+            if self._passes == first and group.size() > 1:
+                self._timer = StepTimer(self._replica)
+            return config
+        if self._passes < last:
+            return config
+        timing, self._timer = self._timer.measure(thorough=config.auto), None
+        if not config.auto:
+            announce(timing.verdict(), group.rank())
+            return config
+        name, reason = choose_preset(timing, fan_out=group.size() / 2 if config.exchange == "gather" else 1)
+        preset, warmup = resolve_config(name), max(config.warmup_steps - self._passes, 0)
+        config = dataclasses.replace(
+            config, method=preset.method, local_steps=preset.local_steps, warmup_steps=warmup, auto=False
+        )
+        announce(f"auto chose {name!r}. {timing} {reason} To pin it: {config.to_spec()!r}.", group.rank())
+        return config
