@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 from benchmarks import contenders, link
 from benchmarks.workloads import WORKLOADS, Workload
+from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.presets import PRESETS
 
 Result = dict[str, Any]
 
@@ -68,6 +70,10 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
         if contender.sync is not None:
             stats = contender.sync.get_stats()
             result |= {"logged_ratio": stats.avg_compression_ratio, "codec_ms": stats.compression_time_ms / steps}
+            if resolve_config(run.contender).auto:
+                result["chosen"] = next(
+                    name for name in ("none", *PRESETS) if resolve_config(name) == contender.sync.config
+                )
         if not run.untimed:
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=workload.bf16):
                 result |= workload.evaluate(model.eval())
@@ -78,12 +84,12 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
 def execute(run: Run, journal: pathlib.Path | None = None) -> Result:
     """Train, unless the JSON-lines file `journal` already has this run; add the result to it."""
     settings = dataclasses.asdict(run)
-    if journal is not None and journal.exists():
-        for entry in map(json.loads, journal.read_text().splitlines()):
-            if entry["run"] == settings:
-                return entry["result"]
     if run.workload == "distilgpt2":
         WORKLOADS[run.workload]().model()  # Download while there is a network.
+    if journal is not None and journal.exists():
+        for entry in map(json.loads, journal.read_text().splitlines()):
+            if settings in (entry["run"], entry["run"] | {"steps": entry["result"]["steps"]}):
+                return entry["result"]
     # Keeping freed memory spares every contender the page faults of large temporaries.
     allocator = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
     environment = os.environ | allocator | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}

@@ -1,11 +1,11 @@
 """What to compress with, and how."""
 
 import fnmatch
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gradcomp_lightning.environment import COMPRESSION, read_environment
 from gradcomp_lightning.methods import CompressionMethod, NoCompression
 from gradcomp_lightning.settings import Settings
 from gradcomp_lightning.spec import format_spec, read_method, read_settings
@@ -85,11 +85,15 @@ class CompressionConfig(Settings):
         # Under local steps the residual holds weight changes, which go stale as the ranks learn them anew.
         return min(method.residual_decay, 0.95 if self.local_steps > 1 else 1.0)
 
-    def takes_momentum(self, method: CompressionMethod) -> bool:
+    def momentum_limit_for(self, method: CompressionMethod) -> float:
+        """The highest momentum that the optimizer may use beside `method`; 1 leaves it alone."""
         if self.take_over_momentum is not None:
-            return self.take_over_momentum
+            return min(method.momentum_limit, 0.5) if self.take_over_momentum else 1.0
         feedback = self.decay_for(method) > 0 or not method.uses_residual
-        return method.delays_gradient and feedback and self.local_steps == 1
+        return method.momentum_limit if feedback and self.local_steps == 1 else 1.0
+
+    def takes_momentum(self, method: CompressionMethod) -> bool:
+        return self.momentum_limit_for(method) < 1
 
     def momentum_taker(self) -> CompressionMethod | None:
         """The first of this config's methods that takes over the optimizer's momentum."""
@@ -114,9 +118,9 @@ ConfigLike = CompressionConfig | CompressionMethod | Mapping[str, Any] | str | N
 
 
 def resolve_config(config: ConfigLike = None) -> CompressionConfig:
-    """A config from any of its forms. None means the spec string in `GRADCOMP_CONFIG`, or else the default."""
+    """A config from any of its forms. None means the one in `GRADCOMP_CONFIG`, or else the default."""
     if config is None:
-        config = os.environ.get("GRADCOMP_CONFIG", "").strip() or "default"
+        config = read_environment().get(COMPRESSION, "default")
     if isinstance(config, CompressionConfig):
         return config
     return CompressionConfig.from_dict(config if isinstance(config, Mapping) else {"method": config})

@@ -46,9 +46,9 @@ class CompressionMethod(Settings):
         return 1.0
 
     @property
-    def delays_gradient(self) -> bool:
-        """Whether error feedback holds entries back for so long that it must replace the optimizer's momentum."""
-        return False
+    def momentum_limit(self) -> float:
+        """The highest optimizer momentum that trains well on top of this method's delay; 1 for any."""
+        return 1.0
 
     def encode(self, tensor: Tensor) -> Payload:
         """Named tensors that stand for an fp32 `tensor`. Their shapes may depend on its shape, not on its values."""
@@ -85,6 +85,11 @@ def method_name(typed: object, other_names: Iterable[str] = ()) -> str:
     by_class = {kind.__name__.lower(): name for name, kind in METHODS.items()}
     found = by_class.get(re.sub(r"[\s_-]", "", str(typed)).lower())
     return found or choose(typed, [*METHODS, *other_names], "compression method")
+
+
+def sparse_momentum_limit(fraction: float) -> float:
+    """An entry waits about 1 / `fraction` steps to be sent; from ten on, that is all the delay training bears."""
+    return 0.0 if fraction <= 0.1 else 0.5 if fraction < 1 else 1.0
 
 
 def kept_count(fraction: float, size: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod
 from gradcomp_lightning.methods.codec import Codec, Site, WireCodec
 from gradcomp_lightning.ops import BinnedWire, Layout, Shape
 
@@ -19,8 +19,8 @@ class BimodalQuant(BlockMethod, name="bimodal"):
         self.require(2 <= self.num_bins <= 256, "num_bins", "from 2 to 256")
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.num_bins < 8
+    def momentum_limit(self) -> float:
+        return COARSE_MOMENTUM_LIMIT if self.num_bins < 8 else 1.0
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return WireCodec(BinnedWire(Layout(shapes, self.block_size, site.device), self.num_bins))

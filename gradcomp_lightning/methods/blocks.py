@@ -7,6 +7,9 @@ from gradcomp_lightning.methods.base import CompressionMethod
 from gradcomp_lightning.methods.codec import Site, WireCodec
 from gradcomp_lightning.ops import Grid, Layout, QuantizedWire, Shape
 
+# One or two bits delay an entry by a few steps, and add noise that some momentum smooths.
+COARSE_MOMENTUM_LIMIT = 0.5
+
 
 @dataclass(frozen=True)
 class BlockMethod(CompressionMethod, abstract=True):

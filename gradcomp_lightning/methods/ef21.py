@@ -26,8 +26,8 @@ class EF21(CompressionMethod, name="ef21"):
         self.require(0 <= self.momentum < 1, "momentum", "at least 0 and below 1")
 
     @property
-    def delays_gradient(self) -> bool:
-        return True
+    def momentum_limit(self) -> float:
+        return 0.0
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return EF21Codec(TopK(self.compression_ratio).codec(shapes, site), self.momentum)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradcomp_lightning.methods.base import CompressionMethod, kept_count
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, WireCodec
 from gradcomp_lightning.methods.topk import TopK
 from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, TopKWire, accumulate, settle
@@ -27,8 +27,8 @@ class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
         self.require(0 <= self.sensitivity <= 4, "sensitivity", "from 0 to 4")
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.base_ratio < 1
+    def momentum_limit(self) -> float:
+        return sparse_momentum_limit(self.base_ratio)
 
     def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
         return self if TopK(self.base_ratio).for_tensor(shape, dtype) else None

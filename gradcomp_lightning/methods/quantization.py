@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from gradcomp_lightning.methods.blocks import BlockMethod, nearest_grid
+from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod, nearest_grid
 from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed
 from gradcomp_lightning.ops import Field, Grid, Layout, Shape, accumulate, settle
 from gradcomp_lightning.settings import one_of
@@ -29,8 +29,8 @@ class Quantization(BlockMethod, name="quantization"):
         return 0.0 if self.bits == 16 or (self.rounding == "stochastic" and self.bits < 3) else 1.0
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.bits < 3
+    def momentum_limit(self) -> float:
+        return COARSE_MOMENTUM_LIMIT if self.bits < 3 else 1.0
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         if self.bits == 16:

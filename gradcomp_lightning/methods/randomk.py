@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradcomp_lightning.methods.base import CompressionMethod, kept_count
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.batches import equal_runs
 from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed
 from gradcomp_lightning.ops import Field, Layout, Shape, accumulate, mix_seed, settle
@@ -23,8 +23,8 @@ class RandomK(CompressionMethod, name="randomk"):
         self.require(0 < self.k <= 1, "k", "a fraction above 0 and at most 1")
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.k < 1
+    def momentum_limit(self) -> float:
+        return sparse_momentum_limit(self.k)
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return RandomKCodec(Layout(shapes, 1, site.device), self.k)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod
 from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, WireCodec
 from gradcomp_lightning.ops import Grid, Shape
 
@@ -18,8 +18,8 @@ class SignSGD(BlockMethod, name="signsgd"):
     """Deliver the sign that most ranks sent (zero on a tie) times the ranks' mean magnitude."""
 
     @property
-    def delays_gradient(self) -> bool:
-        return True
+    def momentum_limit(self) -> float:
+        return COARSE_MOMENTUM_LIMIT
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         codec = self.grid_codec(Grid("sign", 1), shapes, site)

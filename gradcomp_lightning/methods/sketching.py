@@ -38,8 +38,8 @@ class Sketching(CompressionMethod, name="sketching"):
         self.require(0 < self.heavy_ratio <= 1, "heavy_ratio", "above 0 and at most 1")
 
     @property
-    def delays_gradient(self) -> bool:
-        return True
+    def momentum_limit(self) -> float:
+        return 0.0
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return SketchCodec(Layout(shapes, 1, site.device), self)

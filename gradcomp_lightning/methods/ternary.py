@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcomp_lightning.methods.blocks import BlockMethod
+from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod
 from gradcomp_lightning.methods.codec import Codec, Site
 from gradcomp_lightning.ops import Grid, Shape
 
@@ -19,8 +19,8 @@ class TernaryQuant(BlockMethod, name="ternary"):
         self.require(self.threshold >= 0, "threshold", "at least 0")
 
     @property
-    def delays_gradient(self) -> bool:
-        return True
+    def momentum_limit(self) -> float:
+        return COARSE_MOMENTUM_LIMIT
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> Codec:
         return self.grid_codec(Grid("ternary", 2, self.threshold), shapes, site)

@@ -26,8 +26,8 @@ class Threshold(CompressionMethod, name="threshold"):
         self.require(self.threshold is None or self.threshold >= 0, "threshold", "at least 0, or none")
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.threshold != 0
+    def momentum_limit(self) -> float:
+        return 1.0 if self.threshold == 0 else 0.0
 
     def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
         return super().for_tensor(shape, dtype) if math.prod(shape) >= _SMALLEST else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcomp_lightning.methods.base import CompressionMethod, kept_count
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Site, WireCodec
 from gradcomp_lightning.ops import BlockTopKWire, Layout, Shape, TopKWire
 from gradcomp_lightning.settings import one_of
@@ -27,8 +27,8 @@ class TopK(CompressionMethod, name="topk"):
         self.require(fits, "block_size", f"a power of two from 4 to {_LARGEST_BLOCK}, or none")
 
     @property
-    def delays_gradient(self) -> bool:
-        return self.k < 1
+    def momentum_limit(self) -> float:
+        return sparse_momentum_limit(self.k)
 
     def codec(self, shapes: Sequence[Shape], site: Site) -> WireCodec:
         if self.block_size is None:

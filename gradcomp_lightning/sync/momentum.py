@@ -1,11 +1,11 @@
-"""Lets the residual take the place of Adam's momentum.
+"""Lets the residual take the place of the optimizer's momentum.
 
 Error feedback delays an entry until it is sent, and momentum delays it again. Together they make training oscillate:
-top-k at 1% then ends far from dense's loss. So the first moment is switched off, for the length of each update only;
-schedulers, loggers and checkpoints see the user's own settings.
+top-k at 1% then ends far from dense's loss. So the momentum is lowered, for the length of each update only; schedulers,
+loggers and checkpoints see the user's own settings.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,35 +15,63 @@ from torch.utils.hooks import RemovableHandle
 from gradcomp_lightning.optimizer_hooks import before_update, unwrap
 
 
-class MomentumTakeover:
-    """Runs the updates of groups that hold one of `parameters` with beta1 = 0, while `active()`."""
+def lowered(group: Mapping[str, Any], limit: float) -> dict[str, Any]:
+    """The settings that give `group` a momentum of at most `limit`, and the same step along a steady gradient."""
+    if "betas" in group and "train_mode" not in group:  # A schedule-free optimizer mixes weights with its beta1.
+        first, *others = group["betas"]
+        return {"betas": (first.clamp_max(limit) if isinstance(first, Tensor) else min(first, limit), *others)}
+    if "dampening" in group and limit < group["momentum"] < 1:
+        # SGD's buffer sums gradients. Dampening keeps it at the user's scale, so it stays valid without compression;
+        # at a momentum of exactly 0, SGD would bypass both.
+        limit = max(limit, 1e-9)
+        gain = (1 - group["dampening"]) * (1 - limit) / (1 - group["momentum"])
+        return {"momentum": limit, "dampening": 1 - gain, "nesterov": False}
+    if "centered" in group and limit < group["momentum"] < 1:  # RMSprop has no dampening.
+        return {"momentum": limit, "lr": group["lr"] * (1 - limit) / (1 - group["momentum"])}
+    return {}
 
-    def __init__(self, optimizer: Optimizer, parameters: Iterable[Tensor], active: Callable[[], bool]) -> None:
+
+class MomentumTakeover:
+    """While `active()`, updates each group with the lowest momentum limit of its parameters."""
+
+    def __init__(self, optimizer: Optimizer, limits: Mapping[Tensor, float], active: Callable[[], bool]) -> None:
         outer = unwrap(optimizer)
         self._optimizer = getattr(outer, "optim", outer)  # ZeroRedundancyOptimizer steps an inner one.
-        self._parameters = set(parameters)
-        self._active = active
-        self._swapped: list[tuple[dict[str, Any], Any]] = []
+        self._limits, self._active = limits, active
+        self._swapped: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.handles: list[RemovableHandle] = [
             before_update(self._optimizer, self._swap),
             self._optimizer.register_step_post_hook(self._restore),
             self._optimizer.register_state_dict_pre_hook(self._restore),  # after an update that raised
         ]
 
-    def groups(self) -> list[dict[str, Any]]:
-        # A schedule-free optimizer (train_mode) uses beta1 to mix weights, not as momentum.
-        adam_like = (group for group in self._optimizer.param_groups if "betas" in group and "train_mode" not in group)
-        return [group for group in adam_like if not self._parameters.isdisjoint(group["params"])]
+    def _groups(self) -> list[tuple[dict[str, Any], float]]:
+        groups = self._optimizer.param_groups
+        limits = (min((self._limits.get(p, 1.0) for p in group["params"]), default=1.0) for group in groups)
+        return [(group, limit) for group, limit in zip(groups, limits, strict=True) if limit < 1]
+
+    def describe(self) -> str | None:
+        """What the user should know; None if the optimizer has no momentum to lower."""
+        name = type(self._optimizer).__name__
+        for group, limit in self._groups():
+            if lowered(group, limit):
+                return (
+                    f"Error feedback takes the place of momentum here, so {name} updates with a momentum of at most "
+                    f"{limit:g}. Its settings stay as you wrote them. For the textbook behaviour, which trains worse, "
+                    "set take_over_momentum=false."
+                )
+            if "betas" in group or (group.get("momentum") or 0) > limit:
+                return f"This method trains best with a momentum of at most {limit:g}, which we cannot set for {name}."
+        return None
 
     def _swap(self) -> None:
         self._restore()
-        if self._active():
-            for group in self.groups():
-                betas = group["betas"]
-                self._swapped.append((group, betas))
-                group["betas"] = (betas[0] * 0.0, *betas[1:])
+        for group, limit in self._groups() if self._active() else ():
+            settings = lowered(group, limit)
+            self._swapped.append((group, {key: group[key] for key in settings}))
+            group.update(settings)
 
     def _restore(self, *_: object) -> None:
         while self._swapped:
-            group, betas = self._swapped.pop()
-            group["betas"] = betas
+            group, settings = self._swapped.pop()
+            group.update(settings)

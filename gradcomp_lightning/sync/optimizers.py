@@ -42,16 +42,12 @@ class Optimizers:
         groups = [g for engine in mode.engines for g in engine.compressed if mode.config.takes_momentum(g.method)]
         if not groups:
             return
-        parameters = [mode.replica.parameters[name] for group in groups for name in group.names]
-        takeover = MomentumTakeover(optimizer, parameters, self._takes_momentum_now)
+        parameters, limit = mode.replica.parameters, mode.config.momentum_limit_for
+        limits = {parameters[name]: limit(group.method) for group in groups for name in group.names}
+        takeover = MomentumTakeover(optimizer, limits, self._takes_momentum_now)
         self._handles[optimizer] += takeover.handles
-        if takeover.groups():
-            announce(
-                f"With {groups[0].method.name}, error feedback takes the place of momentum, so "
-                f"{type(optimizer).__name__} updates with beta1 = 0. Its settings stay as you wrote them. "
-                "For the textbook behaviour, which trains worse, set take_over_momentum=false.",
-                mode.replica.group.rank(),
-            )
+        if note := takeover.describe():
+            announce(note, mode.replica.group.rank())
 
     def _takes_momentum_now(self) -> bool:
         mode = self._mode()

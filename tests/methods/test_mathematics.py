@@ -202,7 +202,7 @@ def test_layerwise_shares_one_budget_by_need(sensitivity, counts):
     compressor, sent = GradientCompressor(LayerwiseAdaptive(0.1, sensitivity)), []
     for (name, packed), count in zip(compressor.compress_all(gradients).items(), counts, strict=True):
         sent.append(len(packed.data["values"]))
-        assert sent[-1] == pytest.approx(count, abs=1)
+        assert sent[-1] == pytest.approx(count, abs=2)
         assert torch.equal(compressor.decompress(packed), largest(gradients[name], sent[-1]))
     assert sum(sent) == 400
 

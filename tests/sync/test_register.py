@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -78,9 +79,27 @@ def test_taking_over_the_momentum_equals_beta1_of_zero_and_leaves_the_settings_a
             outcomes.append(weights_of(ddp))
         assert_identical(outcomes[0], outcomes[1])
         assert not torch.equal(outcomes[0][0], outcomes[2][0])
-        return caplog.text.count("beta1 = 0")
+        return caplog.text.count("AdamW updates with a momentum of at most 0.")
 
     assert on_ranks(run) == [1, 0]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("spec", "limit"), [("topk:k=0.01", 0.0), ("signsgd:block_size=64", 0.5)])
+def test_sgd_keeps_its_step_size_with_less_momentum(spec, limit, fused):
+    def run(rank):
+        outcomes = []
+        for takeover, lr, momentum in ((True, 0.01, 0.9), (False, 0.1 * (1 - limit), limit)):
+            make = functools.partial(torch.optim.SGD, lr=lr, momentum=momentum, nesterov=takeover, fused=fused)
+            ddp, optimizer, _ = wrap(Probe(), spec if takeover else f"{spec},take_over_momentum=false", make)
+            for step in range(5):  # SGD's first step ignores dampening, so give it nothing to do.
+                deliver(ddp, [gradient * min(step, 1) for gradient in gradients_at(step, rank)])
+                optimizer.step()
+            assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["dampening"]) == (momentum, 0)
+            outcomes.append(weights_of(ddp))
+        torch.testing.assert_close(*outcomes)
+
+    on_ranks(run)
 
 
 def test_a_scheduler_that_cycles_momentum_sees_its_own_values():

@@ -1,0 +1,120 @@
+"""Times every method's codec on the device present, beside its textbook version, an `add_` and a copy.
+
+    python -m benchmarks.codecs                    # 25 MiB of normal fp32
+    python -m benchmarks.codecs --inputs all       # sizes, dtypes, distributions, and many tensors
+
+Times are the best of several steps of the engine, with error feedback and stats, on one CPU thread or on the GPU.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks.textbook import TEXTBOOK
+from gradcomp_lightning import GradientCompressor
+from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.engine import Engine, Slot
+from gradcomp_lightning.ops import Shape
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _matrix(mebibytes: float) -> list[Shape]:
+    entries = int(mebibytes * 2**18)
+    columns = min(1024, math.isqrt(entries))
+    return [(entries // columns, columns)]
+
+
+@dataclass(frozen=True)
+class Input:
+    shapes: list[Shape]
+    dtype: torch.dtype = torch.float32
+    fill: Callable[[Tensor], Tensor] = Tensor.normal_
+
+
+_GPT2_LAYER: list[Shape] = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
+INPUTS = {
+    "25MiB": Input(_matrix(25)),
+    "16KiB": Input(_matrix(1 / 64)),
+    "1MiB": Input(_matrix(1)),
+    "256MiB": Input(_matrix(256)),
+    "bf16": Input(_matrix(25), torch.bfloat16),
+    "heavy-tailed": Input(_matrix(25), fill=lambda x: x.normal_().mul_(torch.empty_like(x).log_normal_(0, 2))),
+    "mostly-zero": Input(_matrix(25), fill=lambda x: x.normal_().mul_(torch.rand_like(x) < 0.001)),
+    "all-equal": Input(_matrix(25), fill=lambda x: x.fill_(0.25)),
+    "500-tensors": Input([(102, 128)] * 500),
+    "gpt2": Input([(50257, 768), (1024, 768), *_GPT2_LAYER * 12]),
+}
+
+
+def best_ms(work: Callable[[], object], seconds: float, warm_up: int = 0) -> float:
+    """The best of as many calls as fit in `seconds`, and at least one."""
+    for _ in range(warm_up):
+        work()
+    best, deadline = math.inf, time.perf_counter() + seconds
+    while best == math.inf or time.perf_counter() < deadline:
+        torch.get_device_module(DEVICE).synchronize()
+        began = time.perf_counter()
+        work()
+        torch.get_device_module(DEVICE).synchronize()
+        best = min(best, time.perf_counter() - began)
+    return 1e3 * best
+
+
+def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds: float) -> dict[str, float]:
+    slots = [Slot(name, tuple(gradient.shape), gradient.dtype) for name, gradient in gradients.items()]
+    engine, compressor = Engine(slots, resolve_config(spec), DEVICE), GradientCompressor(spec)
+    outs = {name: torch.empty_like(gradient) for name, gradient in gradients.items()}
+    residuals = [torch.zeros_like(gradient, dtype=torch.float32) for gradient in gradients.values()]
+
+    def step(outs: dict[str, Tensor]) -> None:
+        transaction = engine.begin()
+        transaction.submit(gradients, outs)
+        transaction.finish()
+
+    def textbook() -> None:
+        for gradient, residual in zip(gradients.values(), residuals, strict=True):
+            x = gradient + residual
+            torch.sub(x, TEXTBOOK[spec](x), out=residual).norm()
+
+    work = {
+        "encode": (lambda: step({}), 2),
+        "both": (lambda: step(outs), 1),
+        "compressor": (lambda: [compressor.decompress(p) for p in compressor.compress_all(gradients).values()], 2),
+        "textbook": (textbook, int(DEVICE.type != "cpu")),
+    }
+    return {column: best_ms(work[column][0], seconds, work[column][1]) for column in columns}
+
+
+def main() -> None:
+    titles = {"encode": "Encode", "both": "With decode", "compressor": "`GradientCompressor`", "textbook": "Textbook"}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--methods", nargs="+", choices=TEXTBOOK, default=list(TEXTBOOK))
+    parser.add_argument("--inputs", nargs="+", choices=[*INPUTS, "all"], default=["25MiB"])
+    parser.add_argument("--columns", nargs="+", choices=titles, default=list(titles))
+    parser.add_argument("--seconds", type=float, default=0.2, help="per cell")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU, one thread'}, torch {torch.__version__}")
+    for label in INPUTS if "all" in options.inputs else options.inputs:
+        case = INPUTS[label]
+        gradients = {str(i): case.fill(torch.empty(s, device=DEVICE)).to(case.dtype) for i, s in enumerate(case.shapes)}
+        flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
+        other = flat.clone()
+        add, copy = (best_ms(lambda op=op, a=other, b=flat: op(a, b), 0.3, 1) for op in (Tensor.add_, Tensor.copy_))
+        print(f"\n{label}: `add_` takes {add:.3g} ms and a copy {copy:.3g} ms. In ms, and in multiples of `add_`:\n")
+        print("| Method | " + " | ".join(titles[column] for column in options.columns) + " |")
+        print("|---" * (1 + len(options.columns)) + "|")
+        for spec in options.methods:
+            cells = measure(spec, gradients, options.columns, options.seconds).values()
+            print(f"| `{spec}` | " + " | ".join(f"{ms:,.2f} ({ms / add:,.1f}x)" for ms in cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
