@@ -1,10 +1,12 @@
 """Gradient compression for PyTorch Lightning and Hugging Face Accelerate."""
 
-import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import CompressionStats
+from gradcomp_lightning.integrations import lightning_packages
+from gradcomp_lightning.integrations.enable import enable_compression
 from gradcomp_lightning.methods import (
     EF21,
     BimodalQuant,
@@ -30,20 +32,29 @@ from gradcomp_lightning.processing import (
     Smoothing,
 )
 from gradcomp_lightning.standalone import CompressedGradient, CompressionMetadata, GradientCompressor, QuantizedGradient
-from gradcomp_lightning.sync import CompressionSync, register_compression
+from gradcomp_lightning.sync import CompressionSync, HybridSync, hybrid_mesh, register_compression
 
 if TYPE_CHECKING:
-    from gradcomp_lightning.integrations.lightning import CompressedDDPStrategy, GradientProcessingCallback
+    from gradcomp_lightning.integrations.lightning import (
+        CompressedDDPStrategy,
+        CompressedFabricStrategy,
+        CompressedModelParallelStrategy,
+        GradientProcessingCallback,
+    )
 
-# Names that need a framework, and the module under integrations/ that imports it.
-_ON_DEMAND = {"CompressedDDPStrategy": "lightning", "GradientProcessingCallback": "lightning"}
+# These import Lightning, so they load on first use.
+_ON_DEMAND = ("CompressedDDPStrategy", "CompressedFabricStrategy", "CompressedModelParallelStrategy", "GradientProcessingCallback")
+
+lightning_packages.register_strategy_names()
 
 __all__ = [
     "EF21",
     "AdaptiveClipping",
     "BimodalQuant",
     "CompressedDDPStrategy",
+    "CompressedFabricStrategy",
     "CompressedGradient",
+    "CompressedModelParallelStrategy",
     "CompressionConfig",
     "CompressionMetadata",
     "CompressionMethod",
@@ -53,6 +64,7 @@ __all__ = [
     "GradientProcessingCallback",
     "GradientProcessingConfig",
     "GradientProcessor",
+    "HybridSync",
     "LayerwiseAdaptive",
     "NaturalCompression",
     "NoCompression",
@@ -68,6 +80,8 @@ __all__ = [
     "TernaryQuant",
     "Threshold",
     "TopK",
+    "enable_compression",
+    "hybrid_mesh",
     "register_compression",
 ]
 
@@ -75,4 +89,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.integrations.{_ON_DEMAND[name]}"), name)
+    return lightning_packages.class_for(name, sys._getframe(1))

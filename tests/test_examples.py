@@ -1,6 +1,21 @@
+import contextlib
+import io
 import re
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.launch import python
+# The examples run in forks of this process, which pays for their imports once.
+import lightning.pytorch.cli  # noqa: F401
+import peft  # noqa: F401
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, GPT2LMHeadModel, Trainer  # noqa: F401
+
+from gradcomp_lightning.integrations import runner
+from tests.integrations.loops import on_launched_ranks
+from tests.launch import ROOT, free_port, python
+from tests.ranks import on_ranks
 
 
 def test_demo(tmp_path):
@@ -12,3 +27,75 @@ def test_demo(tmp_path):
 
 def test_custom_method():
     assert "9.9x smaller; 100 of 500 rows arrived" in python("examples/custom_method.py")
+
+
+def run_example(name, *arguments, through_runner=False):
+    """What an example prints, when run inside this process."""
+    path = ROOT / "examples" / name
+    sys.argv, sys.path[0] = [str(path), *map(str, arguments)], str(path.parent)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if through_runner:
+            runner.main(["--", *sys.argv])
+        else:
+            runpy.run_path(str(path), run_name="__main__")
+    return output.getvalue()
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    """One layer of distilgpt2's width, which decides what LoRA's matrices save, with a vocabulary of bytes."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = ByT5Tokenizer(extra_ids=0)
+    tokenizer.save_pretrained(folder)
+    config = GPT2Config(vocab_size=len(tokenizer), n_positions=64, n_layer=1, n_inner=256)
+    config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("flags", "saving"), [([], 35), (["--lora"], 4)])
+def test_finetuning_with_accelerate(flags, saving, small_model, tmp_path):
+    options = [f"--model={small_model}", "--steps=2", "--held-out=8", f"--output={tmp_path}", *flags]
+    output, _ = on_launched_ranks(lambda rank: run_example("finetune_accelerate.py", *options, through_runner=True))
+    assert float(re.search(r"Validation loss on 2 ranks: (\S+)", output)[1]) < 7
+    assert EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("compression/ratio")[-1].value > saving
+    assert list(tmp_path.glob("*model.safetensors"))
+
+
+@pytest.mark.parametrize(("flags", "saving"), [([], 35), (["--lora"], 4)])
+def test_finetuning_with_the_trainer(flags, saving, small_model, tmp_path):
+    options = [f"--model={small_model}", "--steps=2", "--held-out=8", f"--output={tmp_path}", *flags]
+    output, _ = on_launched_ranks(lambda rank: run_example("finetune_trainer.py", *options))
+    assert float(re.search(r"Validation loss on 2 ranks: (\S+)", output)[1]) < 7
+    assert float(re.search(r"([\d.]+)x fewer", output)[1]) > saving
+    assert list(tmp_path.glob("*model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore:Both lightning and pytorch_lightning")
+def test_lightning_cli(tmp_path):
+    options = [f"--config={ROOT}/examples/configs/lightning_cli.yaml", "--model.width=32", "--trainer.max_steps=10"]
+    options += [f"--trainer.default_root_dir={tmp_path}"]
+    on_launched_ranks(lambda rank: run_example("lightning_cli.py", "fit", *options))
+    logs = tmp_path / "lightning_logs/version_0"
+    assert EventAccumulator(str(logs)).Reload().Scalars("compression/ratio")[-1].value > 10
+    assert "CompressedDDPStrategy" in (logs / "config.yaml").read_text()
+
+
+def test_ddp_on_two_machines():
+    def machine(rank, port):
+        flags = ["--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        script = ["examples/ddp_two_machines.py", "--steps=3"]
+        return python("-m", "torch.distributed.run", *flags, *script, CUDA_VISIBLE_DEVICES="")
+
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.map(machine, range(2), [free_port()] * 2)
+    first, second = (re.search(r"of 2: validation loss (\S+), (\S+)x fewer", output).groups() for output in outputs)
+    assert first[0] == second[0]
+    assert float(first[1]) > 35
+
+
+def test_adaptive_clipping(tmp_path):
+    [output] = on_ranks(lambda rank: run_example("adaptive_clipping.py", f"--plot={tmp_path}/plot.png"), ranks=1)
+    without, clipped = map(float, re.findall(r"([\d.]+)%", output))
+    assert without < 90 < clipped
+    assert (tmp_path / "plot.png").exists()

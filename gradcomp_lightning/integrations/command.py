@@ -1,0 +1,21 @@
+"""The `gradcomp` command."""
+
+import argparse
+import importlib
+import sys
+
+# Each is a module beside this one, with `main(argv) -> int`.
+_COMMANDS = {
+    "launch": "`accelerate launch` with compressed gradients, for an unchanged script",
+    "check": "verify the kernels and collectives on your cluster, and measure what compression would gain",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("gradcomp", description="Gradient compression for distributed training.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    return importlib.import_module(f"{__package__}.{command}").main(argv[1:])
