@@ -43,7 +43,12 @@ if TYPE_CHECKING:
     )
 
 # These import Lightning, so they load on first use.
-_ON_DEMAND = ("CompressedDDPStrategy", "CompressedFabricStrategy", "CompressedModelParallelStrategy", "GradientProcessingCallback")
+_ON_DEMAND = (
+    "CompressedDDPStrategy",
+    "CompressedFabricStrategy",
+    "CompressedModelParallelStrategy",
+    "GradientProcessingCallback",
+)
 
 lightning_packages.register_strategy_names()
 

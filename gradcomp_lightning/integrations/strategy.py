@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from gradcomp_lightning.config import CompressionConfig, resolve_config
+from gradcomp_lightning.environment import PROCESSING, read_environment
 from gradcomp_lightning.integrations.checkpoints import CheckpointMixin
 from gradcomp_lightning.methods import CompressionMethod
 from gradcomp_lightning.sync import CompressionSync
@@ -10,45 +11,24 @@ from gradcomp_lightning.sync import CompressionSync
 _HOOK_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
 
-class StrategyMixin(CheckpointMixin):
-    """`DDPStrategy` with compressed gradients.
-
-    Args:
-        config: A method, a `CompressionConfig`, a dict or a spec string. None: `GRADCOMP_CONFIG`, or the default.
-        **kwargs: Any argument of `DDPStrategy`, except a communication hook of your own.
-    """
+class SyncMixin(CheckpointMixin):
+    """What a strategy does around its `sync`, however the model is wrapped."""
 
     stats_callback: ClassVar[type]
-    ranks_hold_whole_model = True
-    # Provided by DDPStrategy.
+    processing_callback: ClassVar[type]
+    # Provided by the strategy.
     optimizers: Any
     model: Any
     precision_plugin: Any
-
-    def __init__(
-        self, config: str | dict[str, Any] | CompressionMethod | CompressionConfig | None = None, **kwargs: Any
-    ) -> None:
-        for name in _HOOK_ARGUMENTS:
-            if kwargs.get(name) is not None:
-                raise ValueError(
-                    f"{type(self).__name__} cannot take {name}: it is DDP's one communication hook. For what torch's "
-                    "hooks do, use 'quantization:bits=16', 'powersgd:rank=4' or 'none:local_steps=8' as its config."
-                )
-        self.config = resolve_config(config)
-        # Built in each rank's own process: tensors made here would be shared between spawned ranks.
-        self.sync: CompressionSync | None = None
-        super().__init__(**kwargs)
 
     def connect(self, model: Any) -> None:
         super().connect(model)  # type: ignore[misc]
         callbacks = model.trainer.callbacks
         if not any(isinstance(callback, self.stats_callback) for callback in callbacks):
             callbacks.insert(0, self.stats_callback())
-
-    def configure_ddp(self) -> None:
-        super().configure_ddp()  # type: ignore[misc]
-        # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
-        self.sync = CompressionSync(self.model, self.config, getattr(self.precision_plugin, "scaler", None))
+        processing = read_environment().get(PROCESSING)
+        if processing is not None and not any(isinstance(callback, self.processing_callback) for callback in callbacks):
+            callbacks.insert(0, self.processing_callback(processing))
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
@@ -64,3 +44,33 @@ class StrategyMixin(CheckpointMixin):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "sync": None}  # type: ignore[dict-item]
+
+
+class StrategyMixin(SyncMixin):
+    """`DDPStrategy` with compressed gradients.
+
+    Args:
+        config: A method, a `CompressionConfig`, a dict or a spec string. None: `GRADCOMP_CONFIG`, or the default.
+        **kwargs: Any argument of `DDPStrategy`, except a communication hook of your own.
+    """
+
+    ranks_hold_whole_model = True
+
+    def __init__(
+        self, config: str | dict[str, Any] | CompressionMethod | CompressionConfig | None = None, **kwargs: Any
+    ) -> None:
+        for name in _HOOK_ARGUMENTS:
+            if kwargs.get(name) is not None:
+                raise ValueError(
+                    f"{type(self).__name__} cannot take {name}: it is DDP's one communication hook. For what torch's "
+                    "hooks do, use 'quantization:bits=16', 'powersgd:rank=4' or 'none:local_steps=8' as its config."
+                )
+        self.config = resolve_config(config)
+        # Built in each rank's own process: tensors made here would be shared between spawned ranks.
+        self.sync: CompressionSync | None = None
+        super().__init__(**kwargs)
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()  # type: ignore[misc]
+        # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
+        self.sync = CompressionSync(self.model, self.config, getattr(self.precision_plugin, "scaler", None))

@@ -22,7 +22,9 @@ from gradcomp_lightning.sync.agreement import check_agreement
 from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.every_step import EveryStep
+from gradcomp_lightning.sync.fsdp import HybridSync
 from gradcomp_lightning.sync.guards import ForwardGuard
+from gradcomp_lightning.sync.hybrid_model import is_sharded
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Mode, Replica
 from gradcomp_lightning.sync.optimizers import Optimizers, check_optimizer, parameters_of
@@ -84,7 +86,7 @@ class CompressionSync:
         self._advisor, self._guard = Advisor(self._replica), ForwardGuard(ddp)
         self.drift = DriftCheck(self._replica, named)
         self._stepped = True
-        self._forwarded = self._joined = self._mid_pass = self._removed = False
+        self._ever_stepped = self._forwarded = self._joined = self._mid_pass = self._removed = False
         self._last_scale: Tensor | None = None
         # Also what keeps this object alive for as long as the model.
         self._forward_hook = ddp.register_forward_pre_hook(ModuleHook(self._before_forward))
@@ -117,7 +119,7 @@ class CompressionSync:
             future = self._mode.reduce(bucket)
         if bucket.is_last():
             self.meter.steps += 1
-            self.drift.after_pass(self._mode, self._optimizers.attached, self._joined)
+            self.drift.after_pass(self._mode, self._joined)
             self._switch(self._advisor.advise(self.config))
             self._mid_pass = False
         return future
@@ -125,6 +127,7 @@ class CompressionSync:
     def _begin_pass(self) -> None:
         ddp, optimizers = self._replica.ddp, self._optimizers.attached
         self._mid_pass = True
+        self.drift.before_pass(self._mode, optimizers)
         self._joined, self._forwarded = ddp._join_config.enable and not self._forwarded, False
         scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
         continued = not self._stepped and not self._joined
@@ -132,7 +135,8 @@ class CompressionSync:
             if ddp.find_unused_parameters:  # Watching makes a collective here, so all ranks must decide alike.
                 watch = len(optimizers) > 1
             else:  # A second pass before any step, and not because the scaler skipped one.
-                watch = continued and (scale is None or self._last_scale is None or bool(scale >= self._last_scale))
+                watch = continued and self._ever_stepped
+                watch = watch and (scale is None or self._last_scale is None or bool(scale >= self._last_scale))
             if watch:
                 self._mode.watch_for_discards(self._optimized)
             self._last_scale = None if scale is None else scale.clone()
@@ -143,7 +147,7 @@ class CompressionSync:
         return [parameter for optimizer in self._optimizers.attached for parameter in parameters_of(optimizer)]
 
     def _note_step(self, optimizer: Optimizer) -> None:
-        self._stepped = True
+        self._stepped = self._ever_stepped = True
         if isinstance(self._mode, EveryStep) and self._mode.discards:
             self._mode.discards.applied(parameters_of(optimizer))
 
@@ -212,16 +216,20 @@ class CompressionSync:
             self._mode.watch_for_discards(self._optimized)
 
 
+def sync_for(model: Any, config: CompressionConfig, scaler: GradScaler | None) -> CompressionSync | HybridSync:
+    return HybridSync(model, config, scaler) if is_sharded(model) else CompressionSync(model, config, scaler)
+
+
 def register_compression(
-    ddp_model: DistributedDataParallel,
+    ddp_model: nn.Module,
     config: ConfigLike = None,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     scaler: GradScaler | None = None,
-) -> CompressionSync:
-    """Compress a DDP model's gradients from now on. Call it on every rank, before the first backward pass.
+) -> CompressionSync | HybridSync:
+    """Compress a model's gradients from now on. Call it on every rank, before the first backward pass.
 
     Args:
-        ddp_model: The wrapped model.
+        ddp_model: A DDP model, or one that `fully_shard` has sharded on a `hybrid_mesh()`.
         config: A method, a `CompressionConfig`, a dict or a spec string. None: `GRADCOMP_CONFIG`, or the default.
         optimizer: The model's optimizer, or several. Methods that take over the momentum need it.
         scaler: The `GradScaler`, if the loss is scaled.
@@ -235,6 +243,6 @@ def register_compression(
         )
     for each in optimizers:  # Before the model gets its hook, so that the call can be corrected.
         check_optimizer(unwrap(each), config)
-    sync = CompressionSync(ddp_model, config, scaler)
+    sync = sync_for(ddp_model, config, scaler)
     sync.set_optimizers(optimizers)
     return sync

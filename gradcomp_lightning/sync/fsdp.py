@@ -1,0 +1,161 @@
+"""Compression between the replicas of one FSDP2 model."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine import CompressionStats, Engine, Meter, Slot
+from gradcomp_lightning.engine.state import State, check_version, load_state, save_state
+from gradcomp_lightning.log import announce
+from gradcomp_lightning.optimizer_hooks import unwrap
+from gradcomp_lightning.sync.agreement import check_agreement
+from gradcomp_lightning.sync.drift import DriftCheck
+from gradcomp_lightning.sync.hybrid_model import HybridModel
+from gradcomp_lightning.sync.mode import Mode, Replica
+from gradcomp_lightning.sync.optimizers import Optimizers
+from gradcomp_lightning.sync.route import Route
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    """This rank's part of a replica, in the place of a `Replica`."""
+
+    model: HybridModel
+    group: dist.ProcessGroup
+    device: torch.device
+    meter: Meter
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return self.model.parameters
+
+
+class HybridSync:
+    """This rank's compression of a model that is sharded inside each machine and replicated between machines.
+
+    It has the methods of `CompressionSync`. After each backward pass, the ranks that hold the same shard average it.
+    """
+
+    def __init__(self, model: nn.Module, config: CompressionConfig, scaler: GradScaler | None = None) -> None:
+        self._model = sharded = HybridModel(model)
+        self.config, self.scaler, self.meter = config, scaler, Meter()
+        self.group, device, local = sharded.replicas, sharded.device, sharded.local()
+        settings = config.to_dict() | {"loss scaling": bool(scaler and scaler.is_enabled())}
+        for group in (sharded.shards, sharded.replicas):
+            check_agreement(settings, group, device)
+        config.check_overrides(local)
+        if config.local_steps > 1 or config.auto:
+            raise ValueError(
+                "Local steps, and so 'auto' and the presets for links, do not serve sharded models. Use a config with "
+                "local_steps=1, such as 'default'."
+            )
+        per_machine = config.ranks_per_machine and max(config.ranks_per_machine // sharded.shards.size(), 1)
+        self._route = Route(self.group, device, dataclasses.replace(config, ranks_per_machine=per_machine))
+        self._nbytes = sum(shard.nbytes for shard in local.values())
+        slots = [Slot(name, tuple(shard.shape), shard.dtype) for name, shard in local.items()]
+        self.engines = [Engine(slots, config, device, self._route.exchange(self._nbytes), self.meter)]
+        self.replica = cast(Replica, _Shard(sharded, self.group, device, self.meter))
+        self._optimizers = Optimizers(lambda: cast(Mode, self), self._note_step)
+        self._weights = local
+        self.drift = DriftCheck(self.replica, self._weights)
+        self._tag = f" (shard {sharded.shards.rank()} of {sharded.shards.size()})"
+        self._stepped = True
+        self._deferred = self._removed = False
+        sharded.take_over(self._exchange)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block add to the sharded gradients, and send nothing to the other replicas."""
+        before, self._deferred = self._deferred, True
+        try:
+            yield
+        finally:
+            self._deferred = before
+
+    @torch.no_grad()
+    def _exchange(self) -> None:
+        if self._deferred:
+            return
+        parameters = self._model.parameters
+        self._weights.update(self._model.local())
+        idle = [name for name, parameter in parameters.items() if parameter.grad is None]
+        gradients: dict[str, Any] = {
+            n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()
+        }
+        shards = {name: gradient._local_tensor for name, gradient in gradients.items()}
+        used = torch.tensor([p.grad is not None for p in parameters.values()], dtype=torch.uint8)
+        used = used.to(self._model.device, non_blocking=True)
+        dist.all_reduce(used, dist.ReduceOp.MAX, group=self.group)
+
+        scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
+        step = self.engines[0].begin(scale, continued=not self._stepped)
+        self._stepped = not self._optimizers.attached
+        if scale is not None:  # An overflow in any shard skips the step, so it must roll back every shard.
+            norm = torch.stack(torch._foreach_norm(list(shards.values()), dtype=torch.float32)).sum()
+            dist.all_reduce(norm, group=self._model.shards)
+            step.watch(norm)
+        step.submit(shards, idle=idle)
+        step.finish()
+
+        if idle:  # Only then does the host wait to see what the other replicas used.
+            for name, anywhere in zip(parameters, used.tolist(), strict=True):
+                if anywhere:
+                    parameters[name].grad = gradients[name]
+        self.meter.count(0, self._route.plain_bytes(self._nbytes), self._route.plain_bytes(used.nbytes))
+        self.meter.steps += 1
+        self.drift.after_pass(cast(Mode, self), [], False)
+
+    def _note_step(self, optimizer: Optimizer) -> None:
+        self._stepped = True
+
+    def attach(self, optimizer: Optimizer) -> None:
+        self._optimizers.attach(unwrap(optimizer))
+
+    def set_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
+        optimizers = list(map(unwrap, optimizers))
+        self._optimizers.keep_only(optimizers)
+        for optimizer in optimizers:
+            self.attach(optimizer)
+
+    def remove(self) -> None:
+        """Let FSDP average between the replicas again."""
+        if not self._removed:
+            self._removed = True
+            self._model.give_back()
+            self._optimizers.remove_hooks()
+
+    def get_stats(self) -> CompressionStats:
+        return self.meter.stats()
+
+    def metrics(self) -> dict[str, float]:
+        return self.meter.metrics()
+
+    def synchronize(self) -> None:
+        """The replicas are equal after every step, so there is nothing to do."""
+
+    def state_dict(self) -> State:
+        """CPU copies of this rank's state. Its names carry the shard, so a mean of states never mixes two shards."""
+        state = save_state(self.engines)
+        return state | {"tensors": {name + self._tag: entry for name, entry in state["tensors"].items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_version(state)
+        saved, self._stepped = state.get("tensors", {}), True
+        own = {name.removesuffix(self._tag): entry for name, entry in saved.items() if name.endswith(self._tag)}
+        note = load_state(self.engines, {**state, "tensors": own} if state else {})
+        if saved and not own:
+            self.engines[0].set_steps(max(entry["steps"] for entry in saved.values()))
+            note = (
+                f"The saved compression state is sharded in another way than this model{self._tag}. Kept: the step "
+                "count. Dropped: the residuals and the method's state."
+            )
+        if note:
+            announce(note, self.group.rank())
