@@ -1,5 +1,6 @@
 """Real processes with a real process group. They are forked, so a launch takes milliseconds."""
 
+import contextlib
 import io
 import multiprocessing
 import os
@@ -33,8 +34,9 @@ def _rank_main(function, rank, ranks, folder, timeout):
     os._exit(0)
 
 
-def on_ranks(function, ranks=2, timeout=60):
-    """What `function(rank)` returns on each rank. With a GPU, ranks are spawned and use NCCL if each has its own."""
+@contextlib.contextmanager
+def _finished(function, ranks, timeout):
+    """The folder with the results, and each rank's error: None if it had none."""
     torch.optim.SGD([torch.zeros(1)])  # Pay for torch's lazy imports once, before the fork.
     spawn = DEVICE.type == "cuda"
     context, function = (
@@ -51,9 +53,22 @@ def on_ranks(function, ranks=2, timeout=60):
         for process in processes:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
-        errors = [f"{path.name}: {path.read_text()}" for path in sorted(pathlib.Path(folder).glob("*.error"))]
-        assert [process.exitcode for process in processes] == [0] * ranks, "\n".join(errors)
+        files = [pathlib.Path(folder, f"{rank}.error") for rank in range(ranks)]
+        codes = [f"exit code {process.exitcode}" if process.exitcode != 0 else None for process in processes]
+        yield folder, [file.read_text() if file.exists() else code for file, code in zip(files, codes, strict=True)]
+
+
+def on_ranks(function, ranks=2, timeout=60):
+    """What `function(rank)` returns on each rank. With a GPU, ranks are spawned and use NCCL if each has its own."""
+    with _finished(function, ranks, timeout) as (folder, errors):
+        assert not any(errors), "\n".join(f"rank {rank}: {error}" for rank, error in enumerate(errors))
         return [torch.load(f"{folder}/{rank}", "cpu", weights_only=False) for rank in range(ranks)]
+
+
+def outcomes_on_ranks(function, ranks=2, timeout=60):
+    """Each rank's traceback or exit code; None if it ended well."""
+    with _finished(function, ranks, timeout) as (_, errors):
+        return errors
 
 
 def collectives_of(function, *args):

@@ -121,18 +121,19 @@ class CompressedGroup(Group):
         scale: Tensor | None = None,
         idle: Collection[str] = (),
     ) -> Waits[None]:
-        staged = scale is not None or not self._in_place(tensors) or (outs is not None and not self._in_place(outs))
+        staged = not self._in_place(tensors) or (outs is not None and not self._in_place(outs))
+        staged |= scale is not None and (outs is not tensors or tensors[0].dtype != torch.float32)
         if staged:
             values, views = self.scratch.lend(self.layout)
             torch._foreach_copy_(views, tensors)
             if self.layout.padded:
                 values.index_fill_(0, self._padding, 0)
-            if scale is not None:
-                values.div_(scale)
             out = values
         else:
             values = tensors[0].view(-1)
             out = self.scratch.lend(self.layout)[0] if outs is None else outs[0].view(-1)
+        if scale is not None:
+            values.div_(scale)
 
         # DDP drops the result for a parameter that no rank used, so a rank that did not use it keeps its residual.
         held = [(view, view.clone()) for name, view in self.residuals.items() if name in idle] if idle else []
@@ -148,7 +149,7 @@ class CompressedGroup(Group):
             view.add_(kept)
         if self.layout.padded and self.residual is not None:
             self.residual.index_fill_(0, self._padding, 0)
+        if scale is not None and outs is not None:
+            out.mul_(scale)
         if staged and outs is not None:
-            if scale is not None:
-                out.mul_(scale)
             torch._foreach_copy_(outs, views)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Groups that may be on the link before the oldest is waited for.
 _IN_FLIGHT = 4
+# Fewer may, to save memory, if a group has more entries than this.
+_LARGE_GROUP = 2**22
 
 
 class Transaction:
@@ -38,6 +40,9 @@ class Transaction:
         self._rows: dict[str, Tensor] = {}
         self._watched = set(engine.live_rows.watched)
         self._sealed = False
+        large = any(group.layout.size > _LARGE_GROUP for group in engine.compressed)
+        # A group on the link holds its payloads, and may hold an fp32 copy of a bf16 residual.
+        self._most_flying = _IN_FLIGHT if not large else 2 if engine.config.residual_dtype == "float32" else 1
         self._number = engine.steps - engine.config.warmup_steps
         self.overflow: Tensor | None = None
         """After `finish`: whether any rank had a non-finite value. None if nothing is compressed."""
@@ -58,7 +63,7 @@ class Transaction:
             self._missing[group] -= 1
             if not self._missing[group]:
                 self._resume(self._run(group, in_place=outs is None))
-                while len(self._flying) > _IN_FLIGHT:
+                while len(self._flying) > self._most_flying:
                     self._wait_for_oldest()
 
     def watch(self, tensor: Tensor) -> None:

@@ -33,6 +33,10 @@ def _split(path: str) -> tuple[str, str]:
     return posixpath.split(path) if "://" in path else os.path.split(path)
 
 
+def _resolve(path: str) -> str:
+    return path if "://" in path else os.path.realpath(path)  # last.ckpt may be a link.
+
+
 class CheckpointMixin:
     """Goes before a Lightning strategy in the bases. It needs `self.sync`: None, or an object with a state dict.
 
@@ -55,6 +59,7 @@ class CheckpointMixin:
 
     _run_id = "0"
     _loaded_path = ""
+    _saved_paths: frozenset[str] = frozenset()
     _saved_alone = _exception_handled = False
 
     def setup(self, trainer: Any) -> None:
@@ -80,6 +85,11 @@ class CheckpointMixin:
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return obj if self._handling_exception() else super().broadcast(obj, src)  # type: ignore[misc]
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._handling_exception():
+            return decision
+        return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
+
     def _own_callbacks(self) -> list[Any]:
         """Those whose state differs by rank under local steps."""
         callbacks = self.lightning_module.trainer.callbacks
@@ -102,7 +112,10 @@ class CheckpointMixin:
                 folder = f"{'requeue' if requeued else name}{SUFFIX}/{self._run_id}"
                 filesystem, place = url_to_fs(posixpath.join(directory, folder))
                 # The launcher may kill rank 0 as soon as the first rank to fail has exited.
-                writes |= interrupted and self.ranks_hold_whole_model and not filesystem.exists(place)
+                first = interrupted and self.ranks_hold_whole_model and not filesystem.exists(place)
+                # Only rank 0 checks whether a name is taken by another run.
+                ours = path in self._saved_paths or _resolve(path) == self._loaded_path
+                writes |= first and (ours or not filesystem.exists(path))
                 save_rank_state(own, place, self.global_rank, self.world_size, filesystem)
                 record |= {"folder": folder, "alone": True}
             else:
@@ -112,6 +125,8 @@ class CheckpointMixin:
             self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)  # type: ignore[misc]
+        if not interrupted:
+            self._saved_paths |= {path}
         if writes:
             self._delete_earlier_folders(path, kept)
 
@@ -159,8 +174,7 @@ class CheckpointMixin:
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)  # type: ignore[misc]
-        path = os.fspath(checkpoint_path)
-        self._loaded_path = path if "://" in path else os.path.realpath(path)  # last.ckpt may be a link.
+        self._loaded_path = _resolve(os.fspath(checkpoint_path))
         # A strategy that restores the optimizers itself does so here, after its setup.
         if not self.lightning_restore_optimizer and self.lightning_module.trainer.state.fn == "fit":
             self._restore(checkpoint)

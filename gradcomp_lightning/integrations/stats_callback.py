@@ -6,11 +6,6 @@ from typing import Any
 class StatsCallbackMixin:
     """Logs `compression/*` every `log_every_n_steps`, and shows the ratio in the progress bar."""
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        # At each batch, because the Tuner, and users who unfreeze layers, replace optimizers during `fit`.
-        for optimizer in trainer.optimizers:
-            trainer.strategy.sync.attach(optimizer)
-
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         sync = trainer.strategy.sync
         if sync.meter.sent_bytes:

@@ -109,8 +109,6 @@ class Factor:
 class LowRankCodec(Codec):
     """Round one averages P = X Q for the last step's Q; round two averages Q = X' P for the orthonormalized P."""
 
-    shared_state = ("q",)
-
     def __init__(self, layout: Layout, method: PowerSGD, seed: int) -> None:
         self.layout, self.seed = layout, seed
         self.matrices: list[Shape] = [_as_matrix(shape) for shape in layout.shapes]

@@ -42,14 +42,16 @@ class DriftCheck:
         self.repairs = 0
 
     @torch.no_grad()
-    def after_pass(self, mode: Mode, optimizers: list[Optimizer], joined: bool) -> None:
+    def before_pass(self, mode: Mode, optimizers: list[Optimizer]) -> None:
+        drifted, self._drifted = self._drifted, None
+        if drifted is not None and drifted.get():
+            self._repair(mode, optimizers)
+
+    @torch.no_grad()
+    def after_pass(self, mode: Mode, joined: bool) -> None:
         """`joined`: this rank has run out of inputs under `join()`, so its weights are out of date."""
         group, meter = self._replica.group, self._replica.meter
-        if self._drifted is not None:
-            drifted, self._drifted = self._drifted.get(), None
-            if drifted:
-                self._repair(mode, optimizers)
-        elif group.size() > 1 and (meter.steps == FIRST_CHECK or meter.steps % CHECK_PERIOD == 0):
+        if group.size() > 1 and (meter.steps == FIRST_CHECK or meter.steps % CHECK_PERIOD == 0):
             weights = _agreed(mode) or {name: parameter.data for name, parameter in self._parameters.items()}
             own = checksum([*weights.values(), *_shared_state(mode)])
             sums, absent = gather_equal(torch.stack([own, torch.full_like(own, joined)]), group).T

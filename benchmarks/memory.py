@@ -1,0 +1,96 @@
+"""Peak memory over plain DDP's, in fp32 gradients of a 100M-parameter model; and growth over 1,000 steps.
+
+THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.memory [--models transformer embedding] [--specs default topk]
+
+Each figure comes from two fresh gloo ranks on Linux, and is the larger of their peak resident sizes. The batch is tiny
+and the optimizer is SGD, so that no activations or optimizer temporaries hide our own. The variable only saves
+page faults.
+"""
+
+import argparse
+import ctypes
+import pathlib
+import re
+
+import torch
+from torch import Tensor, nn
+
+from tests.models import mlp, train, wrap
+from tests.ranks import on_ranks
+
+WIDTH = 768
+# Vocabulary and layers. The second is GPT-2's tied embedding, which is then 38% of the model.
+MODELS = {"transformer": (1024, 14), "embedding": (50257, 9)}
+_M_MMAP_THRESHOLD = -3
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, vocabulary: int, layers: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, WIDTH)
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, 0.0) for _ in range(layers)))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits = self.blocks(self.embedding(tokens)) @ self.embedding.weight.T / WIDTH
+        return nn.functional.cross_entropy(logits, tokens.roll(1))
+
+
+def resident(field: str) -> int:
+    """Bytes, without the code that is mapped from libraries."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
+    return sizes[field] - sizes["RssFile"]
+
+
+def peak(model: str, spec: str | None, scaled: bool) -> float:
+    """In gradients. Two steps, so that DDP has rebuilt its buckets and all lazy state exists."""
+
+    def run(rank: int) -> float:
+        # Freed tensors, other than cache-sized tiles, go back to the system at once.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21 + 2**16)
+        torch.manual_seed(rank)
+        scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=scaled)
+        ddp, optimizer, _ = wrap(LanguageModel(*MODELS[model]), spec, scaler=scaler)
+        for _ in range(2):
+            optimizer.zero_grad()
+            scaler.scale(ddp(torch.randint(1024, (4,)))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return resident("VmHWM") / sum(parameter.nbytes for parameter in ddp.parameters())
+
+    return max(on_ranks(run, timeout=300))
+
+
+def growth(spec: str) -> int:
+    """Resident bytes after step 1,100, less those after step 100."""
+
+    def run(rank: int) -> int:
+        ddp, optimizer, _ = wrap(mlp(), spec)
+        train(ddp, optimizer, rank, range(100))
+        before = resident("VmRSS")
+        train(ddp, optimizer, rank, range(100, 1100))
+        return resident("VmRSS") - before
+
+    return max(on_ranks(run, timeout=300))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--specs", nargs="+", default=["default", "topk"], help="names, without settings")
+    parser.add_argument("--no-growth", action="store_true")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    for model in arguments.models:
+        plain = peak(model, None, False)
+        print(f"{model}: plain DDP peaks at {plain:.2f} gradients", flush=True)
+        for spec in arguments.specs:
+            cases = {"": (spec, False), ", GradScaler": (spec, True), ", bf16": (f"{spec}:residual_dtype=bf16", False)}
+            for label, case in cases.items():
+                print(f"  {spec}{label}: {peak(model, *case) - plain:+.2f}", flush=True)
+    for spec in () if arguments.no_growth else arguments.specs:
+        print(f"{spec}: {growth(spec) / 1024:+.0f} KiB over 1,000 steps of a small model", flush=True)
+
+
+if __name__ == "__main__":
+    main()

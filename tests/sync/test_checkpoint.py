@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
+from tests.models import loss_at, mlp, weights_of, wrap
+from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
+
+
+def save_all(directory, ranks):
+    for rank in range(ranks):
+        save_rank_state({"steps": 7, "parts": [torch.full((2,), float(rank))]}, directory, rank, ranks)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_own_state_mean_state_and_stale_files(scheme, tmp_path):
+    directory = f"{scheme}{tmp_path}/states"
+    assert load_rank_state(directory, 0, 2) == {}
+    save_all(directory, 4)
+    assert_identical(load_rank_state(directory, 3, 4), {"steps": 7, "parts": [torch.full((2,), 3.0)]})
+    assert_identical(load_rank_state(directory, 1, 2), {"steps": 7, "parts": [torch.full((2,), 1.5)]})
+    save_all(directory, 2)
+    assert_identical(load_rank_state(directory, 3, 4)["parts"], [torch.full((2,), 0.5)])
+
+
+def test_missing_and_damaged_files_are_named(tmp_path):
+    save_all(tmp_path, 3)
+    (tmp_path / "gradcomp-rank-1-of-3.pt").unlink()
+    (tmp_path / "gradcomp-rank-2-of-3.pt").write_bytes(b"PK")
+    assert load_rank_state(tmp_path, 0, 3)["steps"] == 7
+    for rank, ranks in ((1, 3), (0, 2)):
+        with pytest.raises(FileNotFoundError, match=r"ranks \[1\] of 3"):
+            load_rank_state(tmp_path, rank, ranks)
+    with pytest.raises(ValueError, match=r"rank-2-of-3\.pt is damaged"):
+        load_rank_state(tmp_path, 2, 3)
+
+
+def test_under_local_steps_a_rank_keeps_its_optimizer_scaler_and_buffers_though_rank_0s_are_loaded():
+    def build():
+        scaler = torch.amp.GradScaler(DEVICE.type, 1024.0)
+        model = mlp()
+        torch.nn.utils.parametrizations.spectral_norm(model[2])
+        return *wrap(model, "slow-link", torch.optim.Adam, scaler), scaler
+
+    def train(parts, steps, rank):
+        ddp, optimizer, _, scaler = parts
+        for step in steps:
+            optimizer.zero_grad()
+            scaler.scale(loss_at(ddp, step, rank) * (torch.inf if (step, rank) == (2, 1) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return weights_of(ddp), scaler.get_scale()
+
+    def first_half(rank):
+        train(parts := build(), range(5), rank)
+        return through_file([part.state_dict() for part in parts]), train(parts, range(5, 11), rank)
+
+    def second_half(rank):
+        states = [first[rank if index == 2 else 0][0][index] for index in range(4)]
+        for part, state in list(zip(parts := build(), states, strict=True))[:: 1 if rank == 0 else -1]:
+            part.load_state_dict(state)
+        assert_identical(parts[2].state_dict()["own"]["scaler"], states[2]["own"]["scaler"])
+        return train(parts, range(5, 11), rank)
+
+    first = on_ranks(first_half)
+    assert_identical(on_ranks(second_half), [end for _, end in first])

@@ -1,0 +1,77 @@
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gradcomp_lightning.sync import drift
+from tests.models import mlp, tensors_of, train, wrap
+from tests.ranks import DEVICE, assert_identical, on_ranks, outcomes_on_ranks
+
+
+def test_different_settings_are_named_on_every_rank():
+    def run(rank):
+        with pytest.raises(ValueError, match=r"k is 0\.01 on rank 0 and 0\.02 on rank 2"):
+            wrap(mlp(), f"topk:k={0.02 if rank == 2 else 0.01}")
+        with pytest.raises(ValueError, match="method is 'powersgd' on rank 0 and 'signsgd' on rank 1"):
+            wrap(mlp(), "signsgd" if rank else "default")
+        with pytest.raises(ValueError, match="loss scaling is False on rank 0 and True on rank 1"):
+            wrap(mlp(), "default", scaler=torch.amp.GradScaler(DEVICE.type, enabled=rank == 1))
+
+    on_ranks(run, 3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "victim"), [("none", "weight"), ("default", "weight"), ("ef21", "estimate"), ("fast-link", "agreed")]
+)
+def test_drift_is_repaired(spec, victim, monkeypatch, caplog):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), spec, torch.optim.Adam)
+        train(ddp, optimizer, rank, range(11))
+        assert sync.drift.repairs == 0
+        if victim in ("weight", "agreed"):
+            tensor = ddp.module.state_dict()["2.weight"]
+            tensor[3, 3] = torch.nextafter(tensor[3, 3], tensor[3, 3] + rank)
+            optimizer.state[ddp.module[0].bias]["exp_avg_sq"].mul_(1 + rank)
+        else:
+            state = sync.state_dict()
+            tensors_of(state)["2.weight"][victim][0] += rank
+            sync.load_state_dict(state)
+        train(ddp, optimizer, rank, range(11, 19))
+        assert (sync.drift.repairs, caplog.text.count("drifted apart")) == (1, rank == 0)
+        return ddp.state_dict(), tensors_of(sync.state_dict())["2.weight"].get(victim, 0)
+
+    monkeypatch.setattr(drift, "CHECK_PERIOD", 4)
+    assert_identical(*on_ranks(run))
+
+
+def test_a_check_costs_16_counted_bytes_per_peer():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "none")
+        train(ddp, optimizer, rank, range(20))
+        return sync.get_stats().total_communication_reduction
+
+    assert on_ranks(run) == [-16, -16]
+
+
+@pytest.mark.parametrize("spec", ["default", "fast-link"])
+@pytest.mark.parametrize("fault", ["raises", "stalls"])
+def test_a_rank_that_fails_in_backward_ends_the_others(spec, fault):
+    def fail(_):
+        if fault == "stalls":
+            time.sleep(4)
+        raise ZeroDivisionError
+
+    def run(rank):
+        ddp, optimizer, _ = wrap(mlp(), spec, bucket_cap_mb=0.05)
+        train(ddp, optimizer, rank, range(3))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        if rank == 2:
+            ddp.module[0].weight.register_hook(fail)
+        train(ddp, optimizer, rank, range(3, 30))
+
+    errors = outcomes_on_ranks(run, 3)
+    assert "ZeroDivisionError" in errors[2]
+    assert all("RuntimeError" in error for error in errors[:2])
+    assert fault == "raises" or any("Timed out" in error for error in errors[:2])
