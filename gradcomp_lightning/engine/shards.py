@@ -10,9 +10,11 @@ from torch.nn.functional import pad
 
 from gradcomp_lightning.ops import Layout, Payload, Source, TopKWire, Wire, mix_seed, round_up
 from gradcomp_lightning.ops.sparse import VALUE_BLOCK
+from gradcomp_lightning.ops.values import value_grid
 
-# The ranks pick different entries, so the mean of their picks gets this many times a single rank's budget.
-SECOND_BUDGET = 1.25
+# The ranks pick different entries, so the mean of their picks needs a longer list than each of them sent. It gets this
+# many times the bytes, and values of at most this many bits.
+_SECOND_BYTES, _SECOND_BITS = 1.1, 8
 
 
 class Stage(ABC):
@@ -69,13 +71,14 @@ class UnitStage(Stage):
 class TopKStage(Stage):
     """Top-k of each tensor's part of each shard, with the same total in every shard."""
 
-    def __init__(self, wire: TopKWire, sizes: list[list[int]], counts: list[list[int]], rank: int) -> None:
+    def __init__(
+        self, sizes: list[list[int]], counts: list[list[int]], bits: int | None, rank: int, device: torch.device
+    ) -> None:
         super().__init__(len(sizes))
-        device = wire.layout.device
 
         def top_k(shards: slice) -> TopKWire:
             layout = Layout([(size,) for size in itertools.chain(*sizes[shards])], 1, device)
-            return TopKWire(layout, list(itertools.chain(*counts[shards])), wire.bits)
+            return TopKWire(layout, list(itertools.chain(*counts[shards])), bits)
 
         self.whole = whole = top_k(slice(None))
         self.own = top_k(slice(rank, rank + 1))
@@ -95,13 +98,13 @@ class TopKStage(Stage):
         return {**payload, "counts": payload["counts"][self._places]}
 
 
-def _top_k_stage(wire: TopKWire, bounds: list[int], budget: float, rank: int) -> TopKStage | None:
-    """None if a shard is too short for the common total."""
-    layout = wire.layout
+def _top_k_stage(wire: TopKWire, bounds: list[int], rank: int, bits: int | None, growth: float) -> TopKStage | None:
+    """With values of `bits`, in `growth` times the bytes of `wire`. None if a shard is too short for so many."""
+    layout, budget = wire.layout, growth * (16 + (wire.bits or 32)) / (16 + (bits or 32))
     shards = [_pieces(layout, start, stop) for start, stop in itertools.pairwise(bounds)]
     sizes = [[size for _, size in shard] for shard in shards]
     counts = [[min(math.ceil(budget * wire.counts[i] * n / layout.sizes[i]), n) for i, n in shard] for shard in shards]
-    total = round_up(max(map(sum, counts)), VALUE_BLOCK if wire.quantizer else 1)
+    total = round_up(max(map(sum, counts)), VALUE_BLOCK if value_grid(bits) else 1)
     if total > min(map(sum, sizes)):
         return None
     for room, kept in zip(sizes, counts, strict=True):
@@ -110,7 +113,7 @@ def _top_k_stage(wire: TopKWire, bounds: list[int], budget: float, rank: int) ->
             extra = min(spare, room[index] - kept[index])
             kept[index] += extra
             spare -= extra
-    return TopKStage(wire, sizes, counts, rank)
+    return TopKStage(sizes, counts, bits, rank, layout.device)
 
 
 class Cut:
@@ -151,5 +154,8 @@ def cut_wire(wire: Wire, rank: int, ranks: int) -> Cut | None:
     if not isinstance(wire, TopKWire):
         return None
     bounds = [*(index * wire.layout.size // ranks // 16 * 16 for index in range(ranks)), wire.layout.size]
-    first, second = (_top_k_stage(wire, bounds, budget, rank) for budget in (1, SECOND_BUDGET))
-    return Cut(first, second, slice(bounds[rank], bounds[rank + 1])) if first and second else None
+    first = _top_k_stage(wire, bounds, rank, wire.bits, 1)
+    if first is None:
+        return None
+    second = _top_k_stage(wire, bounds, rank, min(wire.bits or 32, _SECOND_BITS), _SECOND_BYTES)
+    return Cut(first, second or first, slice(bounds[rank], bounds[rank + 1]))

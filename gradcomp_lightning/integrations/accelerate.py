@@ -30,7 +30,7 @@ def _check_hybrid(parallelism: Any) -> None:
     replicas = parallelism.dp_replicate_size if parallelism else 1
     if replicas == 1 or parallelism.total_size != replicas * parallelism.dp_shard_size:
         raise ValueError(
-            "With FSDP2, gradients are compressed between replicas. Use ParallelismConfig(dp_replicate_size=<machines>, "
+            "FSDP2 is compressed between replicas. Use ParallelismConfig(dp_replicate_size=<machines>, "
             f"dp_shard_size=<ranks per machine>) and no other parallelism, not {parallelism}."
         )
 
@@ -89,7 +89,7 @@ class AcceleratorAdapter:
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = prepare(*args, **kwargs)
-        self.adopt(*(result if isinstance(result, tuple) else [result]))
+        self.adopt(*(result if isinstance(result, tuple | list) else [result]))
         return result
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,7 @@ class CompressedDDPStrategy(StrategyMixin, DDPStrategy):
 class CompressedModelParallelStrategy(HybridStrategyMixin, ModelParallelStrategy):
     __doc__ = HybridStrategyMixin.__doc__
     stats_callback = CompressionStatsCallback
+    processing_callback = GradientProcessingCallback
 
 
 class CompressedFabricStrategy(FabricStrategyMixin, FabricDDPStrategy):

@@ -86,6 +86,7 @@ class HybridSync:
             return
         parameters = self._model.parameters
         self._weights.update(self._model.local())
+        self.drift.before_pass(cast(Mode, self), [])
         idle = [name for name, parameter in parameters.items() if parameter.grad is None]
         gradients: dict[str, Any] = {
             n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()
@@ -111,7 +112,7 @@ class HybridSync:
                     parameters[name].grad = gradients[name]
         self.meter.count(0, self._route.plain_bytes(self._nbytes), self._route.plain_bytes(used.nbytes))
         self.meter.steps += 1
-        self.drift.after_pass(cast(Mode, self), [], False)
+        self.drift.after_pass(cast(Mode, self), joined=False)
 
     def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped = True

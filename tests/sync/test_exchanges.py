@@ -143,6 +143,17 @@ def test_sharded_signs_follow_the_two_stage_recursion():
         torch.testing.assert_close(delivered, signs(mean))
 
 
+def test_sharded_top_k_delivers_the_largest_of_the_ranks_picks():
+    """Each rank has its own 64 large entries in every shard. The way back holds 2.2 times that, in blocks of 64."""
+    size = 4 * 6400
+
+    def gradient(rank):
+        return [((torch.arange(size, device=DEVICE) % 100 == rank) * (1.0 + rank))]
+
+    delivered = on_ranks(lambda rank: deliver(wrap(Probe([(size,)]), "topk:k=0.01")[0], gradient(rank))[0], 4)[0]
+    torch.testing.assert_close(delivered, sum(gradient(rank)[0].cpu() for rank in (1, 2, 3)) / 4, atol=0.01, rtol=0)
+
+
 def test_two_levels_are_two_ranks_with_each_machines_mean():
     specs = ["default", "topk:k=0.05", "signsgd:majority_vote=true", "sketching", "ef21"]
 

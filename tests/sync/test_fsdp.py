@@ -128,6 +128,16 @@ def test_a_mean_of_states_keeps_each_shard_and_another_sharding_says_what_it_dro
     assert "Dropped: the residuals" in on_ranks(run, 4)[0]
 
 
+def test_replicas_that_start_apart_are_brought_together():
+    def run(rank):
+        model, optimizer, sync = sharded(mlp(seed=rank), hybrid_mesh(DEVICE.type, 1), "default")
+        train(model, optimizer, rank, range(12))
+        assert sync.drift.repairs == 1
+        assert_agreed(whole_weights(model))
+
+    on_ranks(run)
+
+
 def test_a_parameter_that_one_replica_uses_moves_on_both():
     class Branches(nn.ModuleList):
         def forward(self, used):

@@ -1,0 +1,120 @@
+"""Bytes per rank and step as ranks are added, for the small GPT's parameters. Needs Linux and iproute2.
+
+python -m benchmarks.scaling                        from the counter of a private loopback interface
+python -m benchmarks.scaling --project 64 1024      the engine's own count, with no network
+"""
+
+import argparse
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks import link
+from examples import gpt
+from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.engine import Engine, Exchange, Slot
+from gradcomp_lightning.sync.collectives import GroupExchange, Link, ring_bytes
+from gradcomp_lightning.sync.route import Route
+
+CPU = torch.device("cpu")
+STEPS = 3
+
+
+def _steps(spec: str, exchange: Exchange, slots: list[Slot], decode: bool = True) -> Iterator[float]:
+    """Average random gradients, and yield each step's logged bytes."""
+    engine = Engine(slots, resolve_config(spec), CPU, exchange)
+    while True:
+        step = engine.begin()
+        step.submit({slot.name: torch.randn(slot.shape) for slot in slots}, None if decode else {})
+        step.finish()
+        engine.meter.steps += 1
+        yield engine.meter.metrics()["compression/bytes_sent"]
+
+
+def _measure(rank: int, ranks: int, specs: list[str], slots: list[Slot], folder: str, results: Any) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    torch.manual_seed(rank)
+    for spec in specs:
+        route = Route(dist.group.WORLD, CPU, resolve_config(spec))
+        steps = _steps(spec, route.exchange(sum(4 * torch.Size(slot.shape).numel() for slot in slots)), slots)
+        next(steps)  # The first step also reports which rows are in use.
+        dist.barrier()
+        before = link.bytes_sent()
+        dist.barrier()
+        logged = sum(next(steps) for _ in range(STEPS)) / STEPS
+        dist.barrier()
+        if rank == 0:
+            results.put(((link.bytes_sent() - before) / ranks / STEPS, logged))
+    dist.destroy_process_group()
+
+
+class EchoLink(Link):
+    """Counts as a real link does, and answers as if every rank had sent what we did."""
+
+    def average(self, tensor: Tensor) -> Any:
+        self.sent(ring_bytes(tensor.nbytes, self.size))
+        yield from ()
+
+    def gather(self, row: Tensor) -> Any:
+        self.sent((self.size - 1) * row.shape[1])
+        yield from ()
+        return row.repeat(self.size, 1)
+
+    def swap(self, rows: Tensor) -> Any:
+        self.sent((self.size - 1) * rows.shape[1])
+        yield from ()
+        return rows[:1].repeat(self.size, 1)
+
+
+def _project(spec: str, ranks: int, slots: list[Slot]) -> float:
+    group: Any = SimpleNamespace(rank=lambda: 0, size=lambda: ranks)
+    exchange = GroupExchange(group, resolve_config(spec).exchange)
+    exchange.link = EchoLink(group, exchange.link.sent)
+    steps = _steps(spec, exchange, slots, decode=False)  # The other owners' shards would differ from ours.
+    next(steps)
+    return next(steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("specs", nargs="*", default=["none", "default", "topk", "quantization", "signsgd"])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 5, 8])
+    parser.add_argument("--project", type=int, nargs="+", metavar="RANKS")
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.project and not options.isolated:
+        command = link.isolated([sys.executable, "-m", "benchmarks.scaling", "--isolated", *sys.argv[1:]])
+        sys.exit(subprocess.call(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}))
+    slots = [Slot(name, tuple(p.shape), p.dtype) for name, p in gpt.GPT(options.width).named_parameters()]
+    print(f"{sum(torch.Size(slot.shape).numel() for slot in slots):,} parameters; kB per rank and step")
+    if options.project:
+        for spec in options.specs:
+            cells = (f"{ranks}: {_project(spec, ranks, slots) / 1e3:,.0f}" for ranks in options.project)
+            print(f"{spec:<24}", *cells, sep="  ")
+        return
+    link.bring_up(None, max(options.ranks))
+    results, first = multiprocessing.get_context("fork").SimpleQueue(), {}
+    for ranks in options.ranks:
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = ranks, options.specs, slots, folder, results
+            torch.multiprocessing.start_processes(_measure, arguments, ranks, start_method="fork")
+        for spec in options.specs:
+            counted, logged = results.get()
+            growth = counted / first.setdefault(spec, counted)
+            print(
+                f"{ranks} ranks  {spec:<24} counted {counted / 1e3:8,.1f} ({growth:.2f}x)  logged {logged / 1e3:8,.1f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

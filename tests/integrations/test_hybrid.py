@@ -1,0 +1,97 @@
+"""FSDP2 through Lightning and Accelerate, against a plain loop."""
+
+import os
+
+import pytest
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import TorchDynamoPlugin
+from torch.distributed.fsdp import fully_shard
+
+from gradcomp_lightning import CompressedModelParallelStrategy, enable_compression, hybrid_mesh
+from tests.integrations.lightning_model import Classifier, trainer_on_ranks
+from tests.models import loss_at, mlp
+from tests.ranks import DEVICE, assert_identical, on_ranks
+from tests.sync.test_fsdp import sharded, whole_weights
+
+SPEC = "topk:k=0.05,ranks_per_machine=2"
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, 1e-3)
+
+
+def by_hand(rank, steps):
+    """Each step accumulates two batches."""
+    model, optimizer, sync = sharded(mlp(), hybrid_mesh(DEVICE.type, 2), SPEC, adamw)
+    for step in range(steps):
+        optimizer.zero_grad()
+        with sync.no_sync():
+            (loss_at(model, 2 * step, rank) / 2).backward()
+        (loss_at(model, 2 * step + 1, rank) / 2).backward()
+        optimizer.step()
+    return whole_weights(model)
+
+
+class ShardedClassifier(Classifier):
+    def configure_model(self):
+        for module in (self.net[2], self.net):
+            fully_shard(module, mesh=self.trainer.strategy.hybrid_mesh)
+
+
+@pytest.mark.parametrize("distributed_file", [True, False])
+def test_lightning_trains_logs_and_resumes(tmp_path, distributed_file):
+    def fit(steps, ckpt_path=None):
+        strategy = CompressedModelParallelStrategy(SPEC, save_distributed_checkpoint=distributed_file)
+        trainer = trainer_on_ranks(strategy, max_steps=steps, accumulate_grad_batches=2, log_every_n_steps=1)
+        trainer.fit(ShardedClassifier(), ckpt_path=ckpt_path)
+        return trainer
+
+    def run(rank):
+        first = fit(2)
+        assert first.callback_metrics["compression/ratio"] > 10
+        first.save_checkpoint(tmp_path / "saved.ckpt")
+        assert_identical(whole_weights(fit(4, tmp_path / "saved.ckpt").model), by_hand(rank, 4))
+
+    on_ranks(run, 4)
+
+
+def fsdp2_accelerator(rank, **sizes):
+    """Accelerate turns FSDP on for GPUs only, so on the CPU its state is set by hand."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4", LOCAL_WORLD_SIZE="4")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+    options = {"fsdp_plugin": plugin, "parallelism_config": ParallelismConfig(**sizes)}
+    if DEVICE.type == "cpu":
+        state = AcceleratorState(cpu=True, dynamo_plugin=TorchDynamoPlugin(), _from_accelerator=True, **options)
+        PartialState().distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+    return Accelerator(cpu=DEVICE.type == "cpu", gradient_accumulation_steps=2, **options)
+
+
+def test_accelerate_trains_and_resumes(tmp_path):
+    def train(rank, batches, resume):
+        accelerator = fsdp2_accelerator(rank, dp_replicate_size=2, dp_shard_size=2)
+        run, model = enable_compression(accelerator, SPEC), mlp()
+        model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        if resume:
+            accelerator.load_state(tmp_path)
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_at(model, batch, rank))
+                optimizer.step()
+                optimizer.zero_grad()
+        if not resume:
+            accelerator.save_state(tmp_path)
+        assert run.sync.meter.steps == len(batches) // 2
+        assert run.get_stats().avg_compression_ratio > 10
+        return whole_weights(model)
+
+    def run(rank):
+        with pytest.raises(ValueError, match="dp_replicate_size=<machines>"):
+            enable_compression(fsdp2_accelerator(rank, dp_shard_size=4))
+        train(rank, range(4), resume=False)
+        torch.testing.assert_close(train(rank, range(4, 8), resume=True), by_hand(rank, 4))
+
+    on_ranks(run, 4)
