@@ -62,7 +62,7 @@ def describe_strategy(strategy: Any) -> str:
 def register_strategy_names() -> None:
     """Make `strategy="compressed_ddp"` known to every Trainer and Fabric, without importing any of them."""
     for package, registry, name in _REGISTRIES:
-        build = functools.partial(_build, *_ours_for([package]), name)
+        build = functools.partial(_build, _OURS[package.partition(".")[0]], name)
         when_imported(f"{package}.strategies", functools.partial(_register, registry, build))
 
 

@@ -14,8 +14,8 @@ from gradcomp_lightning.log import announce
 from gradcomp_lightning.optimizer_hooks import unwrap
 from gradcomp_lightning.processing import GradientProcessingConfig, GradientProcessor
 from gradcomp_lightning.sync import CompressionSync, HybridSync
-from gradcomp_lightning.sync.register import sync_for
 from gradcomp_lightning.sync.optimizers import parameters_of
+from gradcomp_lightning.sync.register import sync_for
 
 ProcessingLike = GradientProcessingConfig | Mapping[str, Any] | None
 

@@ -11,7 +11,7 @@ from gradcomp_lightning.methods.base import METHODS, CompressionMethod
 
 def declare_methods(script: pathlib.Path) -> None:
     """Register the names and fields of the methods defined in the script or beside it. The ranks check the values."""
-    known = {kind.__name__: kind for kind in (CompressionMethod, *METHODS.values())}
+    known = {kind.__name__: kind for kind in METHODS.values()} | {"CompressionMethod": CompressionMethod}
     for path in [*sorted(set(script.parent.glob("*.py")) - {script}), script]:
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             for node in ast.walk(ast.parse(path.read_bytes())):

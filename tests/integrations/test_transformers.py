@@ -77,6 +77,20 @@ def test_an_unchanged_script_is_compressed_and_resumed_by_the_runner(tmp_path):
     assert_matches_plain_ddp(on_launched_ranks(lambda rank: run(rank, 9)), "topk:k=0.05", 9)
 
 
+def test_auto_keeps_its_choice_on_resume(tmp_path):
+    def run(rank, resume):
+        trainer = trainer_for(tmp_path, 14, save_strategy="steps", save_steps=11)
+        compression = enable_compression(trainer, "auto")
+        trainer.train(resume and str(tmp_path / "checkpoint-11"))
+        assert not compression.sync.config.auto
+        return weights_of(trainer.model), compression.get_stats().avg_compression_ratio
+
+    whole = on_launched_ranks(lambda rank: run(rank, False))
+    resumed = on_launched_ranks(lambda rank: run(rank, True))
+    assert_identical([weights for weights, _ in whole + resumed], [whole[0][0]] * 4)
+    assert whole[0][1] > 1.5
+
+
 def test_stats_reach_the_history_and_the_reporters(tmp_path):
     def run(rank):
         os.environ["TENSORBOARD_LOGGING_DIR"] = str(tmp_path / "board")
