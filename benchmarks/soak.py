@@ -7,6 +7,7 @@ rank gets SIGKILL at a random point of a step or of saving. The others must end 
 """
 
 import argparse
+import logging
 import os
 import pathlib
 import random
@@ -108,6 +109,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    logging.getLogger("gradcomp_lightning").addFilter(lambda record: "drifted" in record.getMessage())
     faults = [f"{spec}: {fault}" for spec in arguments.specs if (fault := soak(spec, arguments.rounds, arguments.seed))]
     sys.exit("\n".join(faults) or 0)
 

@@ -105,7 +105,11 @@ class CheckpointMixin:
             own = {"sync": self.sync.state_dict(), "global_step": checkpoint["global_step"]}
             if "local" in own["sync"]:
                 own["callbacks"] = {callback.state_key: callback.state_dict() for callback in self._own_callbacks()}
-            record = {"version": CHECKPOINT_VERSION, "world_size": self.world_size, "outline": outline(own["sync"])}
+            record: State = {
+                "version": CHECKPOINT_VERSION,
+                "world_size": self.world_size,
+                "outline": outline(own["sync"]),
+            }
             if self._saved_alone:
                 # Lightning numbers requeue checkpoints by the names that it finds, so ours must not look like one.
                 directory, name = _split(path)
@@ -216,7 +220,8 @@ class CheckpointMixin:
 
     def _load_from_folder(self, record: Mapping[str, Any], global_step: int) -> State:
         """All ranks take their whole state or none does, since only states of the same step fit together."""
-        own, failure, alone = {}, None, record.get("alone", False)
+        own: State = {}
+        failure, alone = None, record.get("alone", False)
         folder = posixpath.join(_split(self._loaded_path)[0], record["folder"])
         renamed = f"{self._loaded_path}{SUFFIX}/{posixpath.basename(folder)}"
         try:

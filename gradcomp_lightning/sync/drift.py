@@ -42,14 +42,19 @@ class DriftCheck:
         self.repairs = 0
 
     @torch.no_grad()
-    def before_pass(self, mode: Mode, optimizers: list[Optimizer]) -> None:
+    def before_pass(self, mode: Mode, optimizers: list[Optimizer], joined: bool = False) -> None:
+        """`joined`: this rank has run out of inputs under `join()`, so its weights are out of date."""
+        if isinstance(mode, LocalSteps) and mode.about_to_part and self._replica.ddp._join_config.enable:
+            # The weights are about to become the agreed ones, on the ranks that have joined too.
+            absent = gather_equal(torch.tensor([int(joined)], device=self._replica.device), self._replica.group)
+            if absent.any():
+                self._broadcast((parameter.data for parameter in self._parameters.values()), int(absent.argmin()))
         drifted, self._drifted = self._drifted, None
         if drifted is not None and drifted.get():
             self._repair(mode, optimizers)
 
     @torch.no_grad()
     def after_pass(self, mode: Mode, joined: bool) -> None:
-        """`joined`: this rank has run out of inputs under `join()`, so its weights are out of date."""
         group, meter = self._replica.group, self._replica.meter
         if group.size() > 1 and (meter.steps == FIRST_CHECK or meter.steps % CHECK_PERIOD == 0):
             weights = _agreed(mode) or {name: parameter.data for name, parameter in self._parameters.items()}
@@ -84,11 +89,11 @@ class DriftCheck:
         outline = torch.tensor([hash(tuple(tensor.nbytes for tensor in tensors))], device=self._replica.device)
         return tensors if (gather_equal(outline, self._replica.group) == outline).all() else []
 
-    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+    def _broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         group = self._replica.group
         for tensor in filter(Tensor.numel, tensors):
             staged = tensor.to(self._replica.device).contiguous()
-            dist.broadcast(staged, group=group, group_src=0)
+            dist.broadcast(staged, group=group, group_src=source)
             tensor.copy_(staged)
             self._replica.meter.count(0, 0, ring_bytes(tensor.nbytes, group.size()) / 2)
 

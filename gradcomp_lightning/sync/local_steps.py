@@ -65,6 +65,11 @@ class LocalSteps(Mode):
         """Steps since the warm-up ended; negative during it."""
         return self._steps - self.config.warmup_steps
 
+    @property
+    def about_to_part(self) -> bool:
+        """Whether the next backward pass takes the parameters as the agreed weights."""
+        return self._local >= 0 and not self.agreed.apart
+
     def _ration_buffers(self, *_: object) -> None:
         """Let DDP copy rank 0's buffers once per round and for evaluation, instead of at every step."""
         due = self._local <= 0 or self._local % self.config.local_steps == 0 or not torch.is_grad_enabled()

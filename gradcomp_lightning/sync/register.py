@@ -127,8 +127,8 @@ class CompressionSync:
     def _begin_pass(self) -> None:
         ddp, optimizers = self._replica.ddp, self._optimizers.attached
         self._mid_pass = True
-        self.drift.before_pass(self._mode, optimizers)
         self._joined, self._forwarded = ddp._join_config.enable and not self._forwarded, False
+        self.drift.before_pass(self._mode, optimizers, self._joined)
         scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
         continued = not self._stepped and not self._joined
         if isinstance(self._mode, EveryStep) and not self._mode.discards:

@@ -26,6 +26,7 @@ from tests.models import (
     wrap,
 )
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
+from tests.sync.test_auto import link_of
 
 TOPK = "topk:k=0.05"
 MAIN_SPECS = ["default", TOPK]
@@ -151,15 +152,15 @@ def test_sparse_and_complex_gradients_are_plain_ddps():
     on_ranks(run)
 
 
-@pytest.mark.parametrize("spec", ["none", TOPK, "auto", "fast-link"])
+@pytest.mark.parametrize("spec", ["none", TOPK, "auto", "fast-link:warmup_steps=7"])
 def test_uneven_inputs(spec):
-    """Rank 0 joins before the first drift check, and before the link is probed."""
+    """Rank 0 joins before the first drift check, the probe of the link, and the start of local steps."""
 
     def run(rank):
         outcomes = []
         for each in (spec, None) if spec == "none" else (spec,):
             ddp, optimizer, sync = wrap(nn.Sequential(nn.BatchNorm1d(32), mlp()), each)
-            with ddp.join():
+            with link_of(1e-4) if spec == "auto" else contextlib.nullcontext(), ddp.join():
                 train(ddp, optimizer, rank, range(52 if rank else 6))
             if sync:
                 sync.synchronize()
