@@ -4,7 +4,7 @@ THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.memory [--models transformer embeddi
 
 Each figure comes from two fresh gloo ranks on Linux, and is the larger of their peak resident sizes. The batch is tiny
 and the optimizer is SGD, so that no activations or optimizer temporaries hide our own. The variable only saves
-page faults.
+page faults. Set TORCH_FR_BUFFER_SIZE=0 to keep torch's record of recent collectives out of the growth.
 """
 
 import argparse
