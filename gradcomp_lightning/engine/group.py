@@ -143,6 +143,7 @@ class CompressedGroup(Group):
         source = Source(values, self.residual, self.decay)
         self.norms = source.norms
         step = Step(source, out, number, self.site, exchange.rank, wants_result=outs is not None)
+        step.in_place = not staged and outs is tensors
         yield from exchange.run(self.codec, step, self.method_state)
 
         for view, kept in held:

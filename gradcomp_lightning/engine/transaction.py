@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Groups that may be on the link before the oldest is waited for.
 _IN_FLIGHT = 4
 # Fewer may, to save memory, if a group has more entries than this.
-_LARGE_GROUP = 2**22
+_LARGE_GROUP = 2**21
 
 
 class Transaction:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, mix_seed
+from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, accumulate, mix_seed
 from gradcomp_lightning.ops.wire import check_finite
 
 
@@ -68,6 +68,18 @@ class Step:
     rank: int = 0
     wants_result: bool = True
     """False when only the payload is of interest."""
+    in_place: bool = False
+    """Whether `out` is the memory of `source.values`, and no other group's: the codec may then work in it."""
+
+    def load(self) -> Tensor:
+        """The source's x in fp32, to keep until `out` is written; `settle` ends its use. Avoids a copy if it can."""
+        source = self.source
+        if not (self.in_place and source.decay == 1 and source.residual is not None and source.residual.itemsize < 4):
+            return accumulate(source)
+        swapped = Source(source.residual, self.out)
+        x = accumulate(swapped)
+        source.norms.copy_(swapped.norms)
+        return x
 
     @cached_property
     def shared_seed(self) -> Tensor:

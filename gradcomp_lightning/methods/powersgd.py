@@ -18,7 +18,6 @@ from gradcomp_lightning.ops import (
     QuantizedWire,
     Shape,
     Source,
-    accumulate,
     round_up,
     settle,
 )
@@ -136,7 +135,7 @@ class LowRankCodec(Codec):
         return _batches(self.layout, flat, self.runs, self.matrices)
 
     def run(self, step: Step) -> Rounds:
-        x = accumulate(step.source)
+        x = step.load()
         matrices, starts = self._matrices(x), self.q.batches(self.start)
         p = self.p.layout.zeros()
         for matrix, start, out in zip(matrices, starts, self.p.batches(p), strict=True):
@@ -144,6 +143,7 @@ class LowRankCodec(Codec):
         yield from self.p.average(Source(p), p)
 
         bases = [orthonormalize(batch) for batch in self.p.batches(p)]
+        del p, out
         own, unsent, q = (self.q.layout.zeros() for _ in range(3))
         for matrix, basis, out in zip(matrices, bases, self.q.batches(own), strict=True):
             torch.bmm(basis, matrix, out=out)

@@ -23,12 +23,13 @@ from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.every_step import EveryStep
 from gradcomp_lightning.sync.fsdp import HybridSync
-from gradcomp_lightning.sync.guards import ForwardGuard
+from gradcomp_lightning.sync.guards import check_forward
 from gradcomp_lightning.sync.hybrid_model import is_sharded
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Mode, Replica
 from gradcomp_lightning.sync.optimizers import Optimizers, check_optimizer, parameters_of
 from gradcomp_lightning.sync.own_state import OwnState
+from gradcomp_lightning.sync.thawed import Thawed
 
 _LATEST: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompressionSync]]" = weakref.WeakKeyDictionary()
 
@@ -83,7 +84,7 @@ class CompressionSync:
         self._mode = self._build_mode(config)
         self._optimizers = Optimizers(lambda: self._mode, self._note_step)
         self._own = OwnState(module, self._optimizers.attached)
-        self._advisor, self._guard = Advisor(self._replica), ForwardGuard(ddp)
+        self._advisor, self._thawed = Advisor(self._replica), Thawed(self._replica)
         self.drift = DriftCheck(self._replica, named)
         self._stepped = True
         self._ever_stepped = self._forwarded = self._joined = self._mid_pass = self._removed = False
@@ -108,7 +109,8 @@ class CompressionSync:
 
     def _before_forward(self, *_: object) -> None:
         if torch.is_grad_enabled():
-            self._guard.check()
+            check_forward(self._replica.ddp)
+            self._thawed.before_forward(self.config.local_steps > 1)
             self._own.apply(self.scaler)
             self._forwarded = True
 
@@ -119,6 +121,7 @@ class CompressionSync:
             future = self._mode.reduce(bucket)
         if bucket.is_last():
             self.meter.steps += 1
+            self._thawed.after_last_bucket()
             self.drift.after_pass(self._mode, self._joined)
             self._switch(self._advisor.advise(self.config))
             self._mid_pass = False

@@ -89,7 +89,7 @@ class TwoLevelExchange(GroupExchange):
             pooled = Source(step.out.zero_(), residual)
         else:
             pooled = Source(x, None if residual is None else residual.zero_())
-        yield from super().run(codec, dataclasses.replace(step, source=pooled), state)
+        yield from super().run(codec, dataclasses.replace(step, source=pooled, in_place=False), state)
         own.norms.copy_(torch.where(own.norms[0].isfinite(), pooled.norms, own.norms))
 
     def gather_reports(self, report: Payload) -> Waits[Payload]:

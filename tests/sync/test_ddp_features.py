@@ -81,7 +81,7 @@ def test_what_cannot_work_is_refused():
         with pytest.raises(ValueError, match="divide_by_initial_world_size"), ddp.join(False):
             loss_at(ddp, 0, rank)
         (model := mlp())[0].requires_grad_(False)
-        ddp = wrap(model, TOPK)[0].requires_grad_(True)
+        ddp = wrap(model, "slow-link")[0].requires_grad_(True)
         with pytest.raises(ValueError, match=r"'0\.weight' was frozen when DDP wrapped"):
             loss_at(ddp, 0, rank)
         for spec in ("slow-link", "auto"):
@@ -123,6 +123,33 @@ def test_layers_frozen_from_the_start_or_for_a_while(spec):
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
+
+
+def test_a_layer_that_thaws_after_the_wrap_is_averaged():
+    def run(rank):
+        (model := mlp())[0].requires_grad_(False)
+        ddp, optimizer, _ = wrap(model, "none")
+        reference, reference_optimizer, _ = wrap(mlp(), None)
+        model.requires_grad_(True)
+        train(ddp, optimizer, rank, range(3))
+        train(reference, reference_optimizer, rank, range(3))
+        assert_identical(weights_of(ddp), weights_of(reference))
+
+    on_ranks(run)
+
+
+def test_a_bf16_residual_gives_one_result_in_the_bucket_or_outside():
+    """Alone in its group and contiguous, a tensor is worked on where it lies."""
+    shapes = [(96, 32, 3, 3)]
+
+    def run(rank):
+        outcomes = []
+        for memory_format in (torch.contiguous_format, torch.channels_last):
+            ddp, _, sync = wrap(Probe(shapes).to(memory_format=memory_format), "default:residual_dtype=bf16")
+            outcomes.append([[deliver(ddp, gradients_at(s, rank, shapes)) for s in range(3)], residuals_of(sync)])
+        assert_identical(*outcomes)
+
+    on_ranks(run)
 
 
 def test_sparse_and_complex_gradients_are_plain_ddps():
