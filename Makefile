@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# On a machine with a GPU: the kernels against their twins, training through them, and the table of codec times.
+gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/python -m pytest -q tests/ops/parity.py tests/sync/test_register.py -k "parity or kernels"
+	$(BIN)/python -m pytest -q tests/sync/test_invariants.py -k "default and (agree or scale)"
+	mkdir -p runs
+	$(BIN)/python -m benchmarks.codecs --inputs all --seconds 0.05 > runs/codecs.md
+	cat runs/codecs.md
 
 install: .venv/installed
 

@@ -26,7 +26,7 @@ _LONGEST = 4
 
 
 def steps_to_reach(target: float, loss_after: Callable[[int], float], guess: int, most: int) -> float:
-    """Runs lengths until two lie on either side of `target`, and interpolates between them. inf if `most` is too few."""
+    """Runs lengths until two lie on either side of `target`, and interpolates between them. inf beyond `most`."""
     steps, loss = guess, loss_after(guess)
     while True:
         # Loss falls by about a fifth of itself per e-fold of steps; aim a little past the target.

@@ -84,12 +84,12 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
 def execute(run: Run, journal: pathlib.Path | None = None) -> Result:
     """Train, unless the JSON-lines file `journal` already has this run; add the result to it."""
     settings = dataclasses.asdict(run)
-    if run.workload == "distilgpt2":
-        WORKLOADS[run.workload]().model()  # Download while there is a network.
     if journal is not None and journal.exists():
         for entry in map(json.loads, journal.read_text().splitlines()):
             if settings in (entry["run"], entry["run"] | {"steps": entry["result"]["steps"]}):
                 return entry["result"]
+    if run.workload == "distilgpt2":
+        WORKLOADS[run.workload]().model()  # Download while there is a network.
     # Keeping freed memory spares every contender the page faults of large temporaries.
     allocator = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
     environment = os.environ | allocator | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}

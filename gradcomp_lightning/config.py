@@ -28,8 +28,10 @@ class CompressionConfig(Settings):
     take_over_momentum: bool | None = None
     """Whether the residual replaces the optimizer's momentum. None: for the methods that need it."""
     outer_lr: float | None = None
-    outer_momentum: float | None = None
-    """With local steps, the step taken along the mean weight change. None: by the number of ranks."""
+    """With local steps, the length of the step along the mean weight change. None: 2, or 1 unflattened."""
+    outer_momentum: float = 0.0
+    outer_flatten: bool = True
+    """Whether that step evens out each matrix's singular values."""
     auto: bool = False
     """Measure the first steps, then switch to the preset that suits them."""
     exchange: Literal["auto", "gather", "sharded"] = "auto"
@@ -58,9 +60,10 @@ class CompressionConfig(Settings):
         self.require(per_machine is None or per_machine >= 1, "ranks_per_machine", "at least 1, or none")
         local = self.local_steps > 1
         self.require(self.outer_lr is None or self.outer_lr > 0, "outer_lr", "above 0")
-        self.require(self.outer_momentum is None or 0 <= self.outer_momentum < 1, "outer_momentum", "from 0 to below 1")
-        for name in ("outer_lr", "outer_momentum"):
-            self.require(local or self.auto or getattr(self, name) is None, name, "none unless local_steps is above 1")
+        self.require(0 <= self.outer_momentum < 1, "outer_momentum", "from 0 to below 1")
+        for name in ("outer_lr", "outer_momentum", "outer_flatten"):
+            unset = getattr(self, name) == getattr(CompressionConfig, name)
+            self.require(local or self.auto or unset, name, "left out unless local_steps is above 1")
         self.require(not (local and self.auto), "local_steps", "1 with auto, which chooses it")
 
     def method_for(self, name: str) -> CompressionMethod:

@@ -55,7 +55,7 @@ def test_the_default_and_the_environment(monkeypatch):
 
 
 def test_a_preset_can_be_adjusted():
-    config = resolve_config("Slow_Link:local_steps=12,bits=3")
+    config = resolve_config("Very_Slow_Link:local_steps=12,bits=3")
     assert (config.local_steps, config.method.bits, config.method.name) == (12, 3, "topk")
 
 

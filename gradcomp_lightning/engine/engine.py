@@ -30,7 +30,8 @@ class Engine:
         self.exchange, self.meter = exchange or Exchange(), meter or Meter()
         scratch = scratch or Scratch(device)
         self.groups: list[Group] = []
-        for method, members in plan_groups(slots, {slot.name: config.method_for(slot.name) for slot in slots}, device):
+        methods = {slot.name: config.method_for(slot.name) for slot in slots}
+        for method, members in plan_groups(slots, methods, device, self.exchange.world_size):
             site = site_for(members[0].name, config.seed, device)
             self.groups.append(CompressedGroup(members, method, config, scratch, site) if method else Group(members))
         self.compressed = [group for group in self.groups if isinstance(group, CompressedGroup)]

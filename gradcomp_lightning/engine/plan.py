@@ -17,11 +17,12 @@ _SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**19, 2**22, 2**23
 
 
 def plan_groups(
-    slots: Sequence[Slot], methods: Mapping[str, CompressionMethod], device: torch.device
+    slots: Sequence[Slot], methods: Mapping[str, CompressionMethod], device: torch.device, ranks: int
 ) -> list[tuple[CompressionMethod | None, list[Slot]]]:
     """Groups of one method (None: dense) and one dtype, filled in the order of backward: last tensor first."""
     largest = _LARGEST_ON_CPU if device.type == "cpu" else _LARGEST_ON_GPU
-    capacity = min(max(sum(math.prod(slot.shape) for slot in slots) // _GROUPS, _SMALLEST), largest)
+    smallest = _SMALLEST * max(ranks // 2, 1)  # A collective has a header for each peer.
+    capacity = min(max(sum(math.prod(slot.shape) for slot in slots) // _GROUPS, smallest), largest)
     route = functools.cache(lambda method, shape, dtype: method.for_tensor(shape, dtype))
     groups: list[tuple[CompressionMethod | None, list[Slot]]] = []
     filling: dict[object, tuple[list[Slot], int]] = {}

@@ -50,7 +50,9 @@ class Advisor:
         if not config.auto:
             announce(timing.verdict(), group.rank())
             return config
-        name, reason = choose_preset(timing, fan_out=group.size() / 2 if config.exchange == "gather" else 1)
+        name, reason = choose_preset(
+            timing, group.size(), fan_out=group.size() / 2 if config.exchange == "gather" else 1
+        )
         preset, warmup = resolve_config(name), max(config.warmup_steps - self._passes, 0)
         config = dataclasses.replace(
             config, method=preset.method, local_steps=preset.local_steps, warmup_steps=warmup, auto=False

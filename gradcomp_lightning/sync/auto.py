@@ -1,20 +1,31 @@
 """Picks a preset from what was measured."""
 
+from typing import NamedTuple
+
 from gradcomp_lightning.sync.payoff import Timing
 
-# Each preset's saving in bytes on two ranks, lightest first.
-_SAVINGS = {"fast-link": 150, "slow-link": 600, "very-slow-link": 1200}
-# Compression costs a few percent more steps and its own arithmetic, so a shorter wait than this is left alone.
-_TOLERATED_WAIT = 0.25
-# Transfers hide behind computing while they take at most this share of it.
-_HIDDEN = 0.5
+
+class Cost(NamedTuple):
+    saving: float
+    """In bytes, against an all-reduce of fp32 gradients."""
+    steps: float
+    """Steps to a given loss on two ranks, against dense. Set higher than we measured: other models may gain less."""
+    growth: float
+    """The power of the number of ranks with which those steps grow, from runs on 2 and 8 ranks."""
 
 
-def choose_preset(timing: Timing, fan_out: float) -> tuple[str, str]:
+_COSTS = {"fast-link": Cost(30, 1.15, 0.1), "slow-link": Cost(220, 1.3, 0.4), "very-slow-link": Cost(570, 1.6, 0.65)}
+# The arithmetic of compression and of the outer step, against a step's computing.
+_OVERHEAD = 0.1
+
+
+def choose_preset(timing: Timing, ranks: int, fan_out: float = 1.0) -> tuple[str, str]:
     """A preset's name and the reason. `fan_out` is a payload's traffic over that of an all-reduce of its size."""
-    if timing.dense_wait < _TOLERATED_WAIT * timing.compute:
-        return "none", "That is too little to win back."
-    for name, saving in _SAVINGS.items():
-        if timing.all_reduce * fan_out / saving < _HIDDEN * timing.compute:
-            return name, "This is the lightest preset whose transfers hide behind the computing."
-    return name, "No preset hides its transfers entirely; this one sends least."
+    times = {"none": timing.compute + timing.dense_wait}
+    for name, cost in _COSTS.items():
+        step = max(timing.compute * (1 + _OVERHEAD), timing.all_reduce * fan_out / cost.saving)
+        times[name] = step * cost.steps * (ranks / 2) ** cost.growth
+    best = min(times, key=times.__getitem__)
+    if best == "none":
+        return best, "That is too little to win back."
+    return best, f"This preset should reach a given loss soonest, about {times['none'] / times[best]:.1f}x sooner."

@@ -1,21 +1,13 @@
 """One part of the model under local steps: its exchange of weight changes, and the outer step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gradcomp_lightning.engine import Engine, Transaction
 from gradcomp_lightning.engine.state import State, save_state
-
-
-@dataclass(frozen=True)
-class OuterStep:
-    """SGD with Nesterov momentum on the mean weight change."""
-
-    lr: float
-    momentum: float
+from gradcomp_lightning.sync.outer_step import OuterStep
 
 
 class Fragment:
@@ -58,12 +50,9 @@ class Fragment:
             return
         step, means, _ = self._launch()
         step.finish()
-        if self.velocity:
-            torch._foreach_mul_(self.velocity, self.outer.momentum)
-            torch._foreach_add_(self.velocity, means)
-            torch._foreach_add_(means, self.velocity, alpha=self.outer.momentum)
-        torch._foreach_add_(self._agreed, means, alpha=-self.outer.lr)
-        torch._foreach_add_(self.sent, means, alpha=-self.outer.lr)
+        self.outer.apply(means, self.velocity)
+        torch._foreach_sub_(self._agreed, means)
+        torch._foreach_sub_(self.sent, means)
         torch._foreach_add_(self._own(), self.sent)
         self.sent, self._flight = [], None
 

@@ -18,17 +18,12 @@ from gradcomp_lightning.engine import Slot
 from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version, load_state
 from gradcomp_lightning.sync.agreed_model import AgreedModel, ModuleHook
 from gradcomp_lightning.sync.buckets import pending_future
-from gradcomp_lightning.sync.fragment import Fragment, OuterStep
+from gradcomp_lightning.sync.fragment import Fragment
 from gradcomp_lightning.sync.mode import Mode, Replica
+from gradcomp_lightning.sync.outer_step import OuterStep
 
 _MOST_FRAGMENTS = 4
 _LONGEST_DELAY = 4
-
-
-def outer_step(config: CompressionConfig, ranks: int) -> OuterStep:
-    lr = min(ranks, 2) ** 0.5 if config.outer_lr is None else config.outer_lr
-    momentum = 0.0 if config.outer_momentum is None else config.outer_momentum
-    return OuterStep(lr, momentum)
 
 
 def _cut(slots: list[Slot], parts: int) -> list[list[Slot]]:
@@ -50,7 +45,7 @@ class LocalSteps(Mode):
         slots = [Slot(name, tuple(weight.shape), weight.dtype) for name, weight in self.agreed.weights.items()]
         whole_model = any(config.method_for(name).whole_model for name in parameters)
         runs = _cut(slots, 1 if whole_model else min(period, _MOST_FRAGMENTS))
-        inner, outer = dataclasses.replace(config, warmup_steps=0), outer_step(config, replica.group.size())
+        inner, outer = dataclasses.replace(config, warmup_steps=0), OuterStep.of(config)
         self.fragments = [Fragment(self.add_engine(run, inner), parameters, self.agreed.weights, outer) for run in runs]
         self._phases = [(index + 1) * period // len(runs) % period for index in range(len(runs))]
         self._delay = min(max(period // _MOST_FRAGMENTS, 1), _LONGEST_DELAY)

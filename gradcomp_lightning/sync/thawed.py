@@ -1,6 +1,6 @@
 """Parameters that were frozen when DDP wrapped the model and are trained later, as fine-tuning callbacks arrange.
 
-DDP never averages their gradients, so its replicas diverge in silence. We average them, dense, after each backward pass.
+DDP never averages their gradients, so its replicas diverge in silence. We average them, dense, after each pass.
 """
 
 import torch

@@ -16,7 +16,10 @@ from tests.models import loss_at, weights_of
 from tests.ranks import DEVICE, on_ranks
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
-FIXTURE_RUNS = {"inline": ("powersgd:rank=1", False), "folder": ("topk:k=0.1,local_steps=4", True)}
+FIXTURE_RUNS = {
+    "inline": ("powersgd:rank=1", False),
+    "folder": ("topk:k=0.1,local_steps=4,outer_lr=2,outer_flatten=true", True),
+}
 
 
 class Resumable(Classifier):

@@ -17,17 +17,11 @@ def link_of(megabits):
 
 @pytest.mark.parametrize(
     ("all_reduce", "ranks", "preset"),
-    [
-        (0.06, 2, "none"),
-        (0.5, 2, "fast-link"),
-        (15, 2, "slow-link"),
-        (50, 2, "very-slow-link"),
-        (900, 2, "very-slow-link"),
-    ],
+    [(0.06, 2, "none"), (0.5, 2, "fast-link"), (15, 2, "slow-link"), (60, 2, "very-slow-link"), (40, 64, "slow-link")],
 )
 def test_the_choice_follows_the_link(all_reduce, ranks, preset):
     timing = payoff.Timing(compute=0.1, hook=0.01, backward=0.05, all_reduce=all_reduce, megabits=1)
-    assert choose_preset(timing, ranks / 2)[0] == preset
+    assert choose_preset(timing, ranks)[0] == preset
 
 
 @pytest.mark.parametrize(("megabits", "preset"), [(1e9, "none"), (1e-4, "very-slow-link")])

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from gradcomp_lightning.engine.state import mean_state
+from gradcomp_lightning.sync.outer_step import flatten_spectrum
 from tests.models import ONE_PER_FAMILY, Probe, batch_at, loss_at, mlp, train, weights_of, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 
@@ -19,7 +20,7 @@ def adam(parameters):
 
 def test_a_round_is_the_outer_step_on_the_mean_change():
     def run(rank):
-        ddp, optimizer, sync = wrap(mlp(), "none:local_steps=100,outer_lr=0.7,outer_momentum=0.5")
+        ddp, optimizer, sync = wrap(mlp(), "none:local_steps=100,outer_lr=0.7,outer_momentum=0.5,outer_flatten=false")
         alone = [mlp().to(DEVICE) for _ in range(2)]
         agreed, velocity = weights_of(ddp), [0] * 6
         for steps in (range(3), range(3, 6)):
@@ -37,12 +38,31 @@ def test_a_round_is_the_outer_step_on_the_mean_change():
     on_ranks(run)
 
 
+@pytest.mark.parametrize("shape", [(40, 90), (90, 40), (24, 5, 3, 3)])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_flattening_keeps_norm_directions_and_zeros_and_evens_out_the_singular_values(shape, memory_format):
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(shape, generator=generator).flatten(1)
+    matrix += 2 * torch.randn(len(matrix), 1, generator=generator) * matrix[0]
+    matrix[3], matrix[:, 5] = 0, 0
+    change = matrix.view(shape).clone(memory_format=memory_format if len(shape) == 4 else torch.contiguous_format)
+    flatten_spectrum(change)
+
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    expected = left * (values / (values.square() / values.square().mean() + 0.3).sqrt()) @ right
+    expected *= matrix.norm() / expected.norm()
+    assert (change.flatten(1) - expected).norm() < 0.08 * matrix.norm() < (matrix - expected).norm() / 5
+    assert change.norm().item() == pytest.approx(matrix.norm().item())
+    assert not change.flatten(1)[3].any()
+    assert not change.flatten(1)[:, 5].any()
+
+
 def test_staggered_exchanges_lose_no_progress():
     """With constant gradients and an outer step of 1, the end is known whatever the schedule."""
 
     def run(rank):
         model = Probe([(50,)] * 6)
-        ddp, optimizer, sync = wrap(model, "none:local_steps=8,outer_lr=1,outer_momentum=0")
+        ddp, optimizer, sync = wrap(model, "none:local_steps=8,outer_flatten=false")
         for _ in range(21):
             optimizer.zero_grad()
             ddp([rank + 1] * 6).backward()
@@ -105,7 +125,7 @@ def test_resume_is_exact_at_every_point_of_a_round(spec, dtype):
 
 
 def test_another_world_size_keeps_the_mean_progress():
-    spec = "none:local_steps=8,outer_lr=1,outer_momentum=0"
+    spec = "none:local_steps=8,outer_flatten=false"
 
     def first(rank):
         ddp, optimizer, sync = wrap(mlp(), spec)

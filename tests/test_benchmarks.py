@@ -1,0 +1,35 @@
+import math
+import subprocess
+
+import pytest
+import torch
+
+from benchmarks import codecs, link
+from benchmarks.race import steps_to_reach
+from benchmarks.run import Run, execute
+from benchmarks.textbook import TEXTBOOK
+from gradcomp_lightning import GradientCompressor
+
+
+@pytest.mark.parametrize("guess", [300, 1000, 3000])
+def test_the_search_finds_the_length_that_reaches_a_loss(guess):
+    assert steps_to_reach(2.0, lambda steps: 2 * (steps / 1234) ** -0.2, guess, 4000) == pytest.approx(1234, rel=0.01)
+    assert steps_to_reach(2.0, lambda steps: 2.1, guess, 4000) == math.inf
+
+
+@pytest.mark.parametrize("spec", TEXTBOOK)
+def test_a_textbook_version_loses_as_much_as_ours(spec):
+    x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).to(codecs.DEVICE)
+    compressor = GradientCompressor("ef21:momentum=0" if spec == "ef21" else spec)
+    ours = compressor.decompress(compressor.compress(x, "x"))
+    assert (TEXTBOOK[spec](x) - x).norm().item() == pytest.approx((ours - x).norm().item(), rel=0.1)
+    assert all(ms > 0 for ms in codecs.measure(spec, {"x": x}, ["encode", "both", "compressor"], 0).values())
+
+
+def test_a_run_counts_its_bytes_and_is_kept_in_the_journal(tmp_path):
+    if subprocess.call(link.isolated(["true"])):
+        pytest.skip("network namespaces are not allowed here")
+    run, journal = Run("default", "gpt-128", steps=8, megabits=100), tmp_path / "journal.jsonl"
+    result = execute(run, journal)
+    assert 0.85 * result["logged_ratio"] < result["fewer_bytes"] < result["logged_ratio"]
+    assert execute(run, journal) == result
