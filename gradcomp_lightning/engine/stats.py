@@ -1,6 +1,7 @@
 """What compression has saved and cost."""
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -31,8 +32,8 @@ class Meter:
         self.stopwatch = Stopwatch()
         self.steps = self.tensors = 0
         self.dense_bytes = self.sent_bytes = 0.0
-        self.squares: Tensor = torch.zeros(3)
-        """Of the latest step: squared norms of the input, of the error, and of the residual."""
+        self._squares: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()
+        """Of each engine's latest step: squared norms of the input, of the error, and of the residual."""
         self._error_sum: Tensor | float = 0.0
         self._reported = (0, 0.0, 0.0, 0.0)
 
@@ -41,9 +42,9 @@ class Meter:
         self.dense_bytes += dense_bytes
         self.sent_bytes += sent_bytes
 
-    def record_norms(self, squares: Tensor) -> None:
-        self.squares = squares.nan_to_num(0.0, 0.0)
-        self._error_sum = self._error_sum + self.squares[1].sqrt()
+    def record_norms(self, engine: object, squares: Tensor) -> None:
+        self._squares[engine] = squares = squares.nan_to_num(0.0, 0.0)
+        self._error_sum = self._error_sum + squares[1].sqrt()
 
     def stats(self) -> CompressionStats:
         return CompressionStats(
@@ -64,7 +65,7 @@ class Meter:
         if not steps or not sent:
             return {}
         self._reported = now
-        norm, error, residual = self.squares.sqrt().tolist()
+        norm, error, residual = sum((each.cpu() for each in self._squares.values()), torch.zeros(3)).sqrt().tolist()
         return {
             "compression/ratio": dense / sent,
             "compression/bytes_sent": sent / steps,

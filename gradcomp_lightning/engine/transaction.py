@@ -152,7 +152,7 @@ class Transaction:
             norms = torch.stack([group.norms for group in self.compressed])
             kept = [group.norms[1] for group in self.compressed if group.residual is not None]
             residual = torch.stack(kept).sum(0, keepdim=True) if kept else norms.new_zeros(1)
-            engine.meter.record_norms(torch.cat([norms.sum(0), residual]))
+            engine.meter.record_norms(engine, torch.cat([norms.sum(0), residual]))
         if self.overflow is not None and may_be_set(self.overflow):
             self._spread(self.overflow)
             if self.scale is not None:

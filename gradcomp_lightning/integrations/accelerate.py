@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -12,9 +11,12 @@ from torch.optim import Optimizer
 from gradcomp_lightning.integrations.patching import wrap
 from gradcomp_lightning.integrations.run import CompressedRun
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
+from gradcomp_lightning.sync.checkpoint import load_first_rank, load_rank_state, save_rank_state
 from gradcomp_lightning.sync.hybrid_model import is_sharded
+from gradcomp_lightning.sync.roll_call import everyone_came
 
+# Seconds that the main process waits for the others, which many scripts do not let call `end_training`.
+_PATIENCE = 20.0
 _UNSERVED = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
 
@@ -115,8 +117,6 @@ class AcceleratorAdapter:
         self._loading_from = directory
 
     def _load_state(self, load_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if dist.is_initialized():
-            self.accelerator.wait_for_everyone()  # Another rank may still be writing.
         result = load_state(*args, **kwargs)
         accelerator, directory = self.accelerator, self._loading_from
         # Accelerate writes this file on rank 1, unless the script saves on the main process alone.
@@ -124,7 +124,7 @@ class AcceleratorAdapter:
         if all_saved or accelerator.project_configuration.save_on_each_node:
             self.load(directory)
             return result
-        state = load_rank_state(directory, 0, accelerator.num_processes)
+        state = load_first_rank(directory)
         if state.pop("models", None):
             advice = "For an exact resume, call save_state() on every process."
             announce(f"Only the main process saved {directory}. {advice}", accelerator.process_index)
@@ -136,7 +136,13 @@ class AcceleratorAdapter:
         return free_memory(*objects)
 
     def _end_training(self, end_training: Callable[[], None]) -> None:
-        self.run.synchronize()
+        local = [sync for sync in self.run.syncs.values() if sync.config.local_steps > 1]
+        if local and not everyone_came("end_training", _PATIENCE):
+            announce("Call end_training() on every process: the last round of local steps is left out.")
+            for sync in local:
+                sync.remove()
+        else:
+            self.run.synchronize()
         if not self._logged and self.run.sync:
             self.accelerator.log({}, step=self.run.sync.meter.steps)
         end_training()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.integrations.checkpoints import KEY, SUFFIX
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
+from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
 
 
@@ -58,6 +59,9 @@ class FabricStrategyMixin:
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if not _holds_optimizer(state):
+            if any(isinstance(value, dict) and "param_groups" in value for value in state.values()):
+                advice = "To save the compression state too, pass the optimizer itself, not its state_dict()."
+                announce(advice, self.global_rank)
             return super().save_checkpoint(path, state, *args, **kwargs)  # type: ignore[misc]
         # Each save has its own folder, so a crash while overwriting a checkpoint leaves the old one whole.
         root, name = f"{path}{SUFFIX}", self.broadcast(str(time.time_ns()))
@@ -77,6 +81,8 @@ class FabricStrategyMixin:
             self._loaded = load_rank_state(f"{path}{SUFFIX}/{name}", self.global_rank, self.world_size) if name else {}
             self._awaited = [value for value in state.values() if isinstance(value, Optimizer)]
             self._restore()
+        elif name and state is None:
+            announce("To restore the compression state, give fabric.load a state with the optimizer.", self.global_rank)
         return remainder
 
     def _restore(self) -> None:

@@ -1,6 +1,7 @@
 """Compression and processing for a loop that the user owns: under Accelerate, transformers or Fabric."""
 
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,10 +28,20 @@ class CompressedRun:
         self._config = config
         processing = read_environment().get(PROCESSING) if processing is None else processing
         self.processor = None if processing is None else GradientProcessor(processing)
-        self.syncs: dict[nn.Module, CompressionSync | HybridSync] = {}
+        self._syncs: list[tuple[weakref.ref[nn.Module], weakref.ref[Any]]] = []
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._held: dict[nn.Module | Optimizer, object] = {}
+        """Keeps alive what the framework has not released."""
+
+    @property
+    def syncs(self) -> dict[nn.Module, CompressionSync | HybridSync]:
         """By wrapped model, in the order of their set-up."""
-        self.optimizers: list[Optimizer] = []
-        self._released: set[nn.Module | Optimizer] = set()
+        pairs = ((model(), sync()) for model, sync in self._syncs)
+        return {model: sync for model, sync in pairs if model is not None and sync is not None}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
 
     @functools.cached_property
     def config(self) -> CompressionConfig:
@@ -44,27 +55,27 @@ class CompressedRun:
 
     def add_model(self, model: nn.Module, scaler: Any) -> None:
         """Compress a wrapped model. It replaces an earlier wrapper of the same parameters."""
-        self._released.discard(model)
-        if model not in self.syncs:
+        syncs = self.syncs
+        if model not in syncs:
             parameters = set(model.parameters())
-            for old in list(self.syncs):
-                if old in self._released or parameters == set(old.parameters()):
-                    del self.syncs[old]
-            self._released &= {*self.syncs, *self.optimizers}
-            self.syncs[model] = sync_for(model, self.config, scaler)
+            for old in list(syncs):
+                if old not in self._held or parameters == set(old.parameters()):
+                    del syncs[old]
+                    self._held.pop(old, None)
+            syncs[model] = sync_for(model, self.config, scaler)
+            self._syncs = [(weakref.ref(each), weakref.ref(sync)) for each, sync in syncs.items()]
+        self._held[model] = syncs[model]
         self._pair()
 
     def add_optimizer(self, optimizer: Any, scaler: Any) -> None:
         optimizer = unwrap(optimizer)
-        self._released.discard(optimizer)
+        self._held[optimizer] = None
         if optimizer not in self.optimizers:
-            if not self._released.isdisjoint(self.optimizers):
-                self.optimizers = [old for old in self.optimizers if old not in self._released]
-                self._released &= set(self.syncs)
-                if self.processor:
-                    self.processor.detach()
-                    self.processor.reset()
-            self.optimizers.append(optimizer)
+            kept = [ref for ref in self._optimizers if ref() in self._held]
+            if self.processor and len(kept) < len(self._optimizers):
+                self.processor.detach()
+                self.processor.reset()
+            self._optimizers = [*kept, weakref.ref(optimizer)]
             if self.processor:
                 for each in self.optimizers:
                     self.processor.attach(each, scaler)
@@ -76,8 +87,8 @@ class CompressedRun:
             sync.set_optimizers(each for each in self.optimizers if not parameters.isdisjoint(parameters_of(each)))
 
     def release(self) -> None:
-        """The framework has let go of its objects. They keep working here until others take their place."""
-        self._released = {*self.syncs, *self.optimizers}
+        """The framework has let go of its objects. They work on here while they live, until others take their place."""
+        self._held.clear()
 
     def require_optimizer(self, remedy: str) -> None:
         """Before a backward pass: refuse to train without an optimizer that we would need."""

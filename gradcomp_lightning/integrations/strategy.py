@@ -37,6 +37,11 @@ class SyncMixin(CheckpointMixin):
         if self.sync is not None:
             self.sync.set_optimizers(self.optimizers)
 
+    def on_train_end(self) -> None:
+        super().on_train_end()  # type: ignore[misc]
+        if self.sync is not None:  # Once more, after callbacks that put each rank's moving average into the model.
+            self.sync.synchronize()
+
     def teardown(self) -> None:
         if self.sync is not None:
             self.sync.remove()

@@ -1,6 +1,7 @@
 """An optimizer's gradients in unscaled units, at the moment before its update."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ class Attachment:
             raise ValueError("FullyShardedDataParallel hides the whole gradient. Shard with fully_shard (FSDP2).")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}.")
-        self.optimizer: Any = optimizer
+        self._optimizer = weakref.ref(optimizer)
         self._get_chain = get_chain
         # A scaler unscales before `step`, or tells a fused optimizer the scale, or (deprecated) passes itself.
         takes_scaler = "grad_scaler" in inspect.signature(optimizer.step).parameters
@@ -43,8 +44,13 @@ class Attachment:
         self.handle = before_update(optimizer, self._process)
 
     @property
+    def optimizer(self) -> Any:
+        """None once the user has dropped it."""
+        return self._optimizer()
+
+    @property
     def active(self) -> bool:
-        return self.handle.id in self.optimizer._optimizer_step_pre_hooks
+        return self.optimizer is not None and self.handle.id in self.optimizer._optimizer_step_pre_hooks
 
     @torch.no_grad()
     def _process(self) -> None:

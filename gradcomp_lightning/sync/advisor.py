@@ -40,6 +40,8 @@ class Advisor:
         self._passes += 1
         group = self._replica.group
         first, last = _CHOICE_WINDOW if config.auto else _REPORT_WINDOW
+        if config.auto and group.size() == 1:
+            return self._adopt("none", "A single rank has no link to wait for.", config)
         if self._timer is None:
             if self._passes == first and group.size() > 1:
                 self._timer = StepTimer(self._replica)
@@ -53,9 +55,12 @@ class Advisor:
         name, reason = choose_preset(
             timing, group.size(), fan_out=group.size() / 2 if config.exchange == "gather" else 1
         )
-        preset, warmup = resolve_config(name), max(config.warmup_steps - self._passes, 0)
-        config = dataclasses.replace(
-            config, method=preset.method, local_steps=preset.local_steps, warmup_steps=warmup, auto=False
-        )
-        announce(f"auto chose {name!r}. {timing} {reason} To pin it: {config.to_spec()!r}.", group.rank())
+        return self._adopt(name, f"{timing} {reason}", config)
+
+    def _adopt(self, name: str, reason: str, config: CompressionConfig) -> CompressionConfig:
+        preset = resolve_config(name)
+        unused = ("outer_lr", "outer_momentum", "outer_flatten") if preset.local_steps == 1 else ()
+        settings = {key: getattr(preset, key) for key in ("method", "local_steps", "auto", *unused)}
+        config = dataclasses.replace(config, warmup_steps=max(config.warmup_steps - self._passes, 0), **settings)
+        announce(f"auto chose {name!r}. {reason} To pin it: {config.to_spec()!r}.", self._replica.group.rank())
         return config

@@ -77,6 +77,12 @@ def save_rank_state(
             folder.delete(folder.file(stale, world))
 
 
+def load_first_rank(directory: Location) -> State:
+    """Rank 0's state, whatever the world size was; empty if `directory` holds none."""
+    folder = _Folder(directory, None)
+    return next((folder.read(0, world) for world, ranks in folder.ranks_by_world().items() if 0 in ranks), {})
+
+
 def load_rank_state(directory: Location, rank: int, world_size: int, filesystem: Any = None) -> State:
     """This rank's state; the mean of all ranks' if they were another number; empty if `directory` holds none.
 

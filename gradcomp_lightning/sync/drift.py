@@ -6,16 +6,14 @@ Each rank decodes the same payloads for itself, and unlike GPUs round a matrix p
 from collections.abc import Iterable, Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradcomp_lightning.engine.device import Later
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.agreement import gather_equal
-from gradcomp_lightning.sync.collectives import ring_bytes
 from gradcomp_lightning.sync.local_steps import LocalSteps
-from gradcomp_lightning.sync.mode import Mode, Replica
+from gradcomp_lightning.sync.mode import Mode, Replica, broadcast
 
 # In backward passes. The early check catches a resume that left the ranks unequal.
 FIRST_CHECK, CHECK_PERIOD = 10, 1000
@@ -68,7 +66,7 @@ class DriftCheck:
             for name, weight in agreed.items():
                 before = weight.clone()
                 self._broadcast([weight])
-                self._parameters[name].data.sub_(before.sub_(weight))  # The rank keeps its own change.
+                mode.replica.parameters[name].data.sub_(before.sub_(weight))  # The rank keeps its own change.
         else:
             self._broadcast(parameter.data for parameter in self._parameters.values())
             self._broadcast(self._optimizer_state(optimizers))
@@ -90,12 +88,7 @@ class DriftCheck:
         return tensors if (gather_equal(outline, self._replica.group) == outline).all() else []
 
     def _broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
-        group = self._replica.group
-        for tensor in filter(Tensor.numel, tensors):
-            staged = tensor.to(self._replica.device).contiguous()
-            dist.broadcast(staged, group=group, group_src=source)
-            tensor.copy_(staged)
-            self._replica.meter.count(0, 0, ring_bytes(tensor.nbytes, group.size()) / 2)
+        broadcast(tensors, self._replica, source)
 
 
 def _agreed(mode: Mode) -> Mapping[str, Tensor]:

@@ -1,6 +1,6 @@
 """One part of the model under local steps: its exchange of weight changes, and the outer step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -27,8 +27,12 @@ class Fragment:
         # Through .data, because a graph that is kept for another backward pass checks the parameters' versions.
         return [parameter.data for parameter in self._parameters]
 
+    def _rounded(self) -> list[Tensor]:
+        """The agreed weights as half-precision parameters hold them. The rounding is no change that a rank made."""
+        return [a.to(p.dtype).to(a.dtype) for a, p in zip(self._agreed, self._parameters, strict=True)]
+
     def send(self) -> None:
-        self.sent = list(torch._foreach_sub(self._agreed, self._own()))
+        self.sent = list(torch._foreach_sub(self._rounded(), self._own()))
         self._launch()
 
     def _launch(self) -> tuple[Transaction, list[Tensor], list[Tensor]]:
@@ -51,13 +55,25 @@ class Fragment:
         step, means, _ = self._launch()
         step.finish()
         self.outer.apply(means, self.velocity)
+        for parameter, agreed, sent, shift in zip(self._parameters, self._agreed, self.sent, means, strict=True):
+            if parameter.dtype != agreed.dtype:
+                sent.add_(shift).sub_(agreed.to(parameter.dtype)).add_((agreed - shift).to(parameter.dtype))
         torch._foreach_sub_(self._agreed, means)
         torch._foreach_sub_(self.sent, means)
         torch._foreach_add_(self._own(), self.sent)
         self.sent, self._flight = [], None
 
     def adopt_agreed(self) -> None:
-        torch._foreach_copy_(self._own(), self._agreed)
+        for own, agreed in zip(self._own(), self._agreed, strict=True):
+            own.copy_(agreed)
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Drop what is unsent of parameters that have been replaced."""
+        for name in self.engine.slots.keys() & names:
+            if name in self.engine.residuals:
+                self.engine.residuals[name].zero_()
+            if self.sent:
+                self.sent[self.names.index(name)].zero_()
 
     def abandon(self) -> None:
         if self._flight is not None:

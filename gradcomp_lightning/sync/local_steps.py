@@ -6,7 +6,7 @@ while the ranks compute, and lands when the next one leaves.
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from gradcomp_lightning.engine import Slot
 from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version, load_state
 from gradcomp_lightning.sync.agreed_model import AgreedModel, ModuleHook
 from gradcomp_lightning.sync.buckets import pending_future
+from gradcomp_lightning.sync.collectives import ring_bytes
 from gradcomp_lightning.sync.fragment import Fragment
-from gradcomp_lightning.sync.mode import Mode, Replica
+from gradcomp_lightning.sync.mode import Mode, Replica, broadcast
 from gradcomp_lightning.sync.outer_step import OuterStep
 
 _MOST_FRAGMENTS = 4
@@ -54,6 +55,8 @@ class LocalSteps(Mode):
         self._buffer_switch = "forward_sync_buffers" if hasattr(ddp, "forward_sync_buffers") else "broadcast_buffers"
         self._syncs_buffers = getattr(ddp, self._buffer_switch)
         self.handles += [*self.agreed.handles, ddp.register_forward_pre_hook(ModuleHook(self._ration_buffers))]
+        if self._syncs_buffers and self.agreed.has_statistics:
+            self.handles.append(ddp.module.register_forward_pre_hook(ModuleHook(self._note_buffers)))
 
     @property
     def _local(self) -> int:
@@ -66,10 +69,17 @@ class LocalSteps(Mode):
         return self._local >= 0 and not self.agreed.apart
 
     def _ration_buffers(self, *_: object) -> None:
-        """Let DDP copy rank 0's buffers once per round and for evaluation, instead of at every step."""
-        due = self._local <= 0 or self._local % self.config.local_steps == 0 or not torch.is_grad_enabled()
+        """Let DDP copy rank 0's buffers once per round instead of at every step.
+
+        Only the step count may decide: if rank 0 evaluates alone, its copy pairs with the others' next training step.
+        """
+        due = self._local <= 0 or self._local % self.config.local_steps == 0
         due |= self.replica.ddp._join_config.enable  # A rank that has joined runs no forward hook.
         setattr(self.replica.ddp, self._buffer_switch, self._syncs_buffers and due)
+
+    def _note_buffers(self, *_: object) -> None:
+        if self.replica.ddp.will_sync_module_buffers() and torch.is_grad_enabled():
+            self.agreed.adopt_statistics()
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         buffer = bucket.buffer()
@@ -81,6 +91,7 @@ class LocalSteps(Mode):
         if bucket.is_last():
             with torch.no_grad():
                 self._tick()
+            self.agreed.note_training()
             self._steps += 1
         return future
 
@@ -103,21 +114,49 @@ class LocalSteps(Mode):
             if age == 0:
                 fragment.send()
 
+    def extended(self, parameters: Mapping[str, Tensor]) -> "LocalSteps":
+        """End the round, and go on with these parameters too."""
+        self.synchronize()
+        broadcast((parameter.data for parameter in parameters.values()), self.replica)
+        state = self.state_dict()
+        self.remove()
+        replica = dataclasses.replace(self.replica, parameters={**self.replica.parameters, **parameters})
+        successor = LocalSteps(replica, self.config)
+        successor.load_state_dict(state)
+        return successor
+
+    def optimizer_stepped(self) -> None:
+        self.agreed.note_training(first=True)
+
     @torch.no_grad()
     def synchronize(self) -> None:
-        if not self.agreed.apart:
+        if self._local <= 0:
             return
-        for stage in (Fragment.land, Fragment.send, Fragment.land, Fragment.adopt_agreed):
+        replica, group = self.replica, self.replica.group
+        parameters = [parameter.data for parameter in replica.parameters.values()]
+        moved = any(parameter.device != replica.device for parameter in parameters)
+        overwritten = torch.tensor([float(moved or self.agreed.overwritten())], device=replica.device)
+        dist.all_reduce(overwritten, group=group)
+        if overwritten:  # These weights are no change to step along, but the result that the user wants.
             for fragment in self.fragments:
-                stage(fragment)
+                fragment.abandon()
+            for parameter in filter(Tensor.numel, parameters):
+                mean = parameter.to(replica.device, torch.promote_types(parameter.dtype, torch.float32)) / group.size()
+                dist.all_reduce(mean := mean.contiguous(), group=group)
+                parameter.copy_(mean)
+                replica.meter.count(0, 0, ring_bytes(mean.nbytes, group.size()))
+        elif self.agreed.apart:
+            for stage in (Fragment.land, Fragment.send, Fragment.land, Fragment.adopt_agreed):
+                for fragment in self.fragments:
+                    stage(fragment)
         self.agreed.apart, self._loaded = False, None
+        self.agreed.note_training()
         if self._syncs_buffers:
-            for buffer in self.replica.ddp.modules_buffers:
-                dist.broadcast(buffer, group=self.replica.group, group_src=0)
+            broadcast(replica.ddp.modules_buffers, replica)
 
     def remove(self) -> None:
         """Leaves the last agreed weights in the model."""
-        if self.agreed.apart:
+        if self.agreed.apart and not self.agreed.overwritten():
             for fragment in self.fragments:
                 fragment.adopt_agreed()
         setattr(self.replica.ddp, self._buffer_switch, self._syncs_buffers)
@@ -131,9 +170,10 @@ class LocalSteps(Mode):
             for kind, values in (("sent", fragment.sent), ("velocity", fragment.velocity)):
                 for name, value in zip(fragment.names, values, strict=False):
                     weights[name][kind] = value
+        overwritten = self.agreed.overwritten()
         for name, parameter in self.replica.parameters.items() if self.agreed.apart else ():
             weights[name]["own"] = parameter.detach()
-            if parameter.dtype != self.agreed.weights[name].dtype:  # The model's own state holds them rounded.
+            if overwritten or parameter.dtype != self.agreed.weights[name].dtype:  # The model's state lacks them.
                 weights[name]["agreed"] = self.agreed.weights[name]
         copies = {name: {kind: t.to("cpu", copy=True) for kind, t in kinds.items()} for name, kinds in weights.items()}
         schedule = {"steps": self._steps, "period": self.config.local_steps, "warmup": self.config.warmup_steps}
@@ -147,6 +187,7 @@ class LocalSteps(Mode):
             fragment.abandon()
             fragment.adopt_agreed()
         self.agreed.apart = False
+        self.agreed.note_training()
         if "local" not in state:
             load_state(self.engines, {})
             saved = state.get("tensors", {}).values()
@@ -156,30 +197,35 @@ class LocalSteps(Mode):
             return "The saved state is of gradients, not of local steps. Kept: the step count. Dropped: the rest."
         self._steps, self._loaded = state["local"]["steps"], state["local"]
         self._restore_weights(state["local"])
+        self.agreed.note_training()
         return load_state(self.engines, state)
 
     def _restore_weights(self, local: Mapping[str, Any]) -> None:
         same_schedule = (local["period"], local["warmup"]) == (self.config.local_steps, self.config.warmup_steps)
-        device, parameters = self.replica.device, self.replica.parameters
         if self._local < 0 and not same_schedule:
+            self._loaded = None
             return
+        self._restore_own(local, self.replica.parameters)
         for fragment in self.fragments:
             saved = [local["weights"].get(name, {}) for name in fragment.names]
-            for index, (name, kinds) in enumerate(zip(fragment.names, saved, strict=True)):
-                targets = {"own": parameters[name].data, "agreed": self.agreed.weights[name]}
-                targets.update({"velocity": fragment.velocity[index]} if fragment.velocity else {})
-                for kind in targets.keys() & kinds.keys():
-                    targets[kind].copy_(kinds[kind])
-                self.agreed.apart |= "own" in kinds
+            for velocity, kinds in zip(fragment.velocity, saved, strict=False):
+                velocity.copy_(kinds.get("velocity", velocity))
             # On another schedule nothing is lost either: the change is still part of this rank's own weights.
             if same_schedule and all("sent" in kinds for kinds in saved):
-                fragment.sent = [kinds["sent"].to(device, copy=True) for kinds in saved]
+                fragment.sent = [kinds["sent"].to(self.replica.device, copy=True) for kinds in saved]
 
-    def _weights_loaded(self) -> None:
-        """Loaded weights become the agreed ones, whether our own state is loaded before or after."""
-        self.agreed.adopt_parameters()
-        for fragment in self.fragments:
-            for change in fragment.sent:
-                change.zero_()
+    def _restore_own(self, local: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            kinds = local["weights"].get(name, {})
+            for kind, target in (("own", self.replica.parameters[name].data), ("agreed", self.agreed.weights[name])):
+                if kind in kinds:
+                    target.copy_(kinds[kind])
+            self.agreed.apart |= "own" in kinds
+
+    def _weights_loaded(self, names: list[str]) -> None:
+        """Loaded weights have become the agreed ones. Our own state may be loaded before or after."""
         if self._loaded is not None:
-            self._restore_weights(self._loaded)
+            self._restore_own(self._loaded, names)
+            return
+        for fragment in self.fragments:
+            fragment.forget(names)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import Engine, Meter, Slot
 from gradcomp_lightning.engine.group import Scratch
 from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.sync.collectives import ring_bytes
 from gradcomp_lightning.sync.route import Route
 
 
@@ -32,6 +33,16 @@ class Replica:
     @property
     def group(self) -> dist.ProcessGroup:
         return self.ddp.process_group
+
+
+def broadcast(tensors: Iterable[Tensor], replica: Replica, source: int = 0) -> None:
+    """Give every rank the tensors of rank `source`, whatever their device and strides."""
+    group = replica.group
+    for tensor in filter(Tensor.numel, tensors):
+        staged = tensor.to(replica.device).contiguous()
+        dist.broadcast(staged, group=group, group_src=source)
+        tensor.copy_(staged)
+        replica.meter.count(0, 0, ring_bytes(tensor.nbytes, group.size()) / 2)
 
 
 class Mode(ABC):
@@ -63,6 +74,9 @@ class Mode(ABC):
         self.replica.meter.count(0, nbytes, nbytes)
         work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
+
+    def optimizer_stepped(self) -> None:  # noqa: B027
+        """An attached optimizer has updated the parameters."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Make the replicas equal, if they are not."""

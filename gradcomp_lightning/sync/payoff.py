@@ -1,5 +1,6 @@
 """Measures the step and the link, to tell whether compression pays."""
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from gradcomp_lightning.engine.device import Stopwatch
 from gradcomp_lightning.sync.collectives import ring_bytes
 from gradcomp_lightning.sync.mode import Replica
 
-_LARGEST_PROBE = 2**26
+_LARGEST_PROBE, _PROBES = 2**26, 2
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,13 @@ class StepTimer:
         hook, negative_compute, backward = _least([hook, hook - period, backward - hook], group, device)
 
         dense = sum(parameter.nbytes for parameter in self._replica.parameters.values())
-        latency, size = time_all_reduce(4, group, device), min(dense // 50 + 4, _LARGEST_PROBE)
+        latency = min(time_all_reduce(4, group, device) for _ in range(_PROBES))
+        size = min(dense // 50 + 4, _LARGEST_PROBE)
         while True:
-            seconds = time_all_reduce(size, group, device)
-            self._replica.meter.count(0, 0, ring_bytes(size, group.size()))
+            seconds = math.inf
+            for _ in range(_PROBES):  # The best of several, because one stall would pass for a slow link.
+                seconds = min(seconds, time_all_reduce(size, group, device))
+                self._replica.meter.count(0, 0, ring_bytes(size, group.size()))
             if not thorough or seconds > latency + 0.02 or size >= min(dense, _LARGEST_PROBE):
                 break
             size = min(4 * size, dense, _LARGEST_PROBE)

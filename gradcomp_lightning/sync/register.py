@@ -110,7 +110,9 @@ class CompressionSync:
     def _before_forward(self, *_: object) -> None:
         if torch.is_grad_enabled():
             check_forward(self._replica.ddp)
-            self._thawed.before_forward(self.config.local_steps > 1)
+            if isinstance(self._mode, LocalSteps) and self._mode.agreed.apart and (thawed := self._thawed.take()):
+                self._mode = self._mode.extended(thawed)
+            self._thawed.before_forward()
             self._own.apply(self.scaler)
             self._forwarded = True
 
@@ -151,6 +153,7 @@ class CompressionSync:
 
     def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped = self._ever_stepped = True
+        self._mode.optimizer_stepped()
         if isinstance(self._mode, EveryStep) and self._mode.discards:
             self._mode.discards.applied(parameters_of(optimizer))
 

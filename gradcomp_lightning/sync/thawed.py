@@ -19,20 +19,22 @@ class Thawed:
         self._frozen = {n: p for n, p in parameters if not p.requires_grad and n not in ddp.parameters_to_ignore}
         self._now: dict[str, Tensor] = {}
 
-    def before_forward(self, local_steps: bool) -> None:
+    def take(self) -> dict[str, Tensor]:
+        """Hand those that have thawed over to local steps, which need no bucket of DDP's."""
+        self._now = {}
+        return {name: self._frozen.pop(name) for name, p in list(self._frozen.items()) if p.requires_grad}
+
+    def before_forward(self) -> None:
         before, self._now = self._now, {name: p for name, p in self._frozen.items() if p.requires_grad}
         if self._now.keys() <= before.keys():
             return
         cause = f"{next(iter(self._now))!r} was frozen when DDP wrapped the model"
         remedy = "wrap the model unfrozen with find_unused_parameters=True, and then freeze"
-        if local_steps or self._replica.ddp._join_config.enable:
+        if self._replica.ddp._join_config.enable:
             self._now = {}
-            raise ValueError(
-                f"{cause}, so with local steps or join() its replicas would diverge. To train it, {remedy}."
-            )
-        announce(
-            f"{cause}, so its gradient travels uncompressed. To compress it, {remedy}.", self._replica.group.rank()
-        )
+            raise ValueError(f"{cause}, so under join() its replicas would diverge. To train it, {remedy}.")
+        rank = self._replica.group.rank()
+        announce(f"{cause}, so its gradient travels uncompressed. To compress it, {remedy}.", rank)
 
     def after_last_bucket(self) -> None:
         if self._now and torch._C._current_graph_task_id() < 0:

@@ -1,4 +1,6 @@
+import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -180,6 +182,45 @@ def test_a_second_model_after_free_memory_starts_afresh():
         return outcome(accelerator, compression, model)
 
     assert_matches_plain_ddp(on_launched_ranks(run), "topk:k=0.05", 9, True)
+
+
+def test_free_memory_frees():
+    def run(rank):
+        enable_compression(accelerator := Accelerator(), None, PROCESSING)
+        model, optimizer = prepared(accelerator)
+        accelerate_steps(accelerator, model, optimizer, range(2))
+        references = [weakref.ref(model.module), weakref.ref(optimizer.optimizer)]
+        model, optimizer = accelerator.free_memory(model, optimizer)
+        gc.collect()
+        return [reference() is None for reference in references]
+
+    assert on_launched_ranks(run) == [[True, True]] * 2
+
+
+def test_what_only_the_main_process_does_makes_no_collective(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("gradcomp_lightning.integrations.accelerate._PATIENCE", 0.1)
+
+    def run(rank):
+        enable_compression(accelerator := Accelerator(), "fast-link")
+        model, optimizer = prepared(accelerator)
+        accelerate_steps(accelerator, model, optimizer, range(9))
+        agreed = [weight.clone() for weight in model.state_dict().values()]
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+            accelerator.load_state(tmp_path)
+            accelerator.end_training()
+            assert "end_training() on every process" in caplog.text
+            assert_identical(weights_of(model), agreed)
+        return agreed
+
+    def resume(rank):
+        enable_compression(accelerator := Accelerator(), "fast-link")
+        model, _ = prepared(accelerator, seed=1)
+        accelerator.load_state(tmp_path)
+        return weights_of(model)
+
+    agreed = on_launched_ranks(run)[1]
+    assert_identical(on_launched_ranks(resume, 3), [agreed] * 3)
 
 
 def test_two_models_are_compressed_apart():

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -76,6 +77,17 @@ def test_stats_reach_every_logger_and_the_progress_bar(tmp_path):
         assert all(float(row[key]) > 0 for row in rows)
     assert float(rows[-1][KEYS[0]]) == pytest.approx(dense / float(rows[-1][KEYS[1]]))
     assert bar["compression/ratio"] == pytest.approx(float(rows[-1][KEYS[0]]), rel=0.01)
+
+
+def test_a_moving_average_of_the_weights_survives_local_steps():
+    def run(rank):
+        averaging = WeightAveraging()
+        weights = fitted(CompressedDDPStrategy("slow-link"), max_steps=12, callbacks=averaging)
+        return weights, weights_of(averaging._average_model.module)
+
+    (first, own), (second, other) = on_ranks(run)
+    assert_identical(first, second)
+    torch.testing.assert_close(first, [(a + b) / 2 for a, b in zip(own, other, strict=True)])
 
 
 def test_ddp_arguments_pass_through():

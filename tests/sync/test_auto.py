@@ -50,6 +50,15 @@ def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
     assert_identical(*on_ranks(run))
 
 
+def test_a_single_rank_chooses_no_compression_whatever_the_outer_step():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "auto:outer_lr=1.5")
+        train(ddp, optimizer, rank, range(2))
+        return sync.config
+
+    assert on_ranks(run, 1) == [resolve_config("none")]
+
+
 def test_ranks_agree_on_a_real_measurement():
     def run(rank):
         ddp, optimizer, sync = wrap(mlp(), "auto")

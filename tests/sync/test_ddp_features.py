@@ -80,10 +80,6 @@ def test_what_cannot_work_is_refused():
         ddp = wrap(mlp(), TOPK)[0]
         with pytest.raises(ValueError, match="divide_by_initial_world_size"), ddp.join(False):
             loss_at(ddp, 0, rank)
-        (model := mlp())[0].requires_grad_(False)
-        ddp = wrap(model, "slow-link")[0].requires_grad_(True)
-        with pytest.raises(ValueError, match=r"'0\.weight' was frozen when DDP wrapped"):
-            loss_at(ddp, 0, rank)
         for spec in ("slow-link", "auto"):
             with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
                 wrap(mlp(), spec, lambda parameters: ZeroRedundancyOptimizer(list(parameters), torch.optim.Adam))

@@ -32,7 +32,7 @@ def test_drift_is_repaired(spec, victim, monkeypatch, caplog):
         assert sync.drift.repairs == 0
         if victim in ("weight", "agreed"):
             tensor = ddp.module.state_dict()["2.weight"]
-            tensor[3, 3] = torch.nextafter(tensor[3, 3], tensor[3, 3] + rank)
+            tensor[3, 3] += 1e-7 * rank
             optimizer.state[ddp.module[0].bias]["exp_avg_sq"].mul_(1 + rank)
         else:
             state = sync.state_dict()

@@ -163,6 +163,84 @@ def test_an_overflow_on_one_rank_skips_only_its_own_step():
     assert all(weight.isfinite().all() for weight in first)
 
 
+def test_weights_that_the_user_writes_are_evaluated_exported_and_kept():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link", adam)
+        train(ddp, optimizer, rank, range(11))
+        average, inputs = mlp(seed=1 + rank).to(DEVICE), batch_at(0, 0)[0].to(DEVICE)
+        for parameter, averaged in zip(ddp.parameters(), average.parameters(), strict=True):
+            parameter.data.copy_(averaged)
+        with torch.no_grad():
+            assert_identical(ddp.module.eval()(inputs), average(inputs))
+        assert_identical(ddp.module.state_dict(), average.state_dict())
+        sync.synchronize()
+        return weights_of(ddp)
+
+    assert_identical(
+        on_ranks(run), [[a / 2 + b / 2 for a, b in zip(weights_of(mlp(1)), weights_of(mlp(2)), strict=True)]] * 2
+    )
+
+
+def test_loading_a_part_of_the_model_replaces_that_part_alone():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "fast-link", adam)
+        train(ddp, optimizer, rank, range(9))
+        other = mlp(seed=1).to(DEVICE)
+        ddp.module[2].load_state_dict(other[2].state_dict())
+        ddp.module.load_state_dict({"0.bias": other[0].bias}, strict=False)
+        assert_identical(ddp.module.state_dict()["2.weight"], other[2].weight.data)
+        train(ddp, optimizer, rank, range(9, 12))
+        sync.synchronize()
+        assert (ddp.module[2].weight - other[2].weight).norm() < 0.3 * other[2].weight.norm()
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
+
+
+def test_half_precision_weights_rest_when_training_does():
+    def run(rank):
+        ddp, optimizer, _ = wrap(mlp().bfloat16(), "none:local_steps=4")
+        train(ddp, optimizer, rank, range(8))
+        optimizer.param_groups[0]["lr"] = 0
+        train(ddp, optimizer, rank, range(40))
+        before = weights_of(ddp)[2].float()
+        train(ddp, optimizer, rank, range(20))
+        return ((weights_of(ddp)[2] - before).norm() / before.norm()).item()
+
+    assert max(on_ranks(run)) < 1e-4
+
+
+def test_a_layer_that_thaws_joins_the_rounds():
+    def run(rank):
+        (model := mlp())[2].requires_grad_(False)
+        ddp, optimizer, sync = wrap(model, "fast-link", adam)
+        train(ddp, optimizer, rank, range(6))
+        model.requires_grad_(True)
+        train(ddp, optimizer, rank, range(6, 16))
+        sync.synchronize()
+        assert sync.state_dict()["tensors"]["2.weight"]["method"] == "quantization"
+        return weights_of(ddp)
+
+    first, second = on_ranks(run)
+    assert_identical(first, second)
+    assert not torch.equal(first[2], mlp()[2].weight)
+
+
+def test_rank_0_may_evaluate_alone_and_the_model_may_be_compiled_whole():
+    def run(rank):
+        model = torch.compile(nn.Sequential(nn.BatchNorm1d(32), mlp()), backend="eager", fullgraph=True)
+        ddp, optimizer, sync = wrap(model, "fast-link")
+        for step in range(6):
+            train(ddp.train(), optimizer, rank, [step])
+            if rank == 0 and step < 5:
+                with torch.no_grad():
+                    loss_at(ddp.eval(), 0, 0)
+        sync.synchronize()
+        return ddp.state_dict()
+
+    assert_identical(*on_ranks(run, timeout=20))
+
+
 def test_buffers_agree_for_evaluation_and_at_the_end():
     def run(rank):
         ddp, optimizer, sync = wrap(nn.Sequential(nn.BatchNorm1d(32), mlp()), "slow-link")
