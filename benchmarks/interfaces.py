@@ -23,25 +23,28 @@ from examples import gpt
 from gradcomp_lightning import CompressedDDPStrategy, enable_compression
 
 UNTIMED = 4
-Tick = Callable[[], None]
+Tick = Callable[[], object]
 
 
 def _optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), fused=True)
 
 
-def _loop(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Tensor, tick: Tick) -> None:
+def _loop(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batches: Tensor, tick: Tick, after: Tick = tuple
+) -> None:
     for batch in batches:
         tick()
         model(batch).backward()
         optimizer.step()
+        after()
         optimizer.zero_grad()
 
 
 def plain(name: str, model: torch.nn.Module, batches: Tensor, tick: Tick) -> None:
     optimizer = _optimizer(model)
     contender = contenders.set_up(name, model, optimizer)
-    _loop(contender.model, optimizer, batches, tick)
+    _loop(contender.model, optimizer, batches, tick, contender.after_step)
     contender.finish()
 
 

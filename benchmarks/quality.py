@@ -14,6 +14,10 @@ from gradcomp_lightning.methods.base import METHODS
 EVERYTHING = [
     "default",
     *(name for name in METHODS if name != "none"),
+    "topk:take_over_momentum=false",
+    "fast-link",
+    "slow-link",
+    "very-slow-link",
     "torch-fp16",
     "torch-powersgd-4",
     "torch-powersgd-16",

@@ -17,35 +17,45 @@ from collections.abc import Callable
 
 from benchmarks import contenders
 from benchmarks.quality import add_run_options
-from benchmarks.run import Result, Run, execute
+from benchmarks.run import Result, Run, execute, recorded
 
-PEERS = ["torch-fp16", *(f"torch-powersgd-{rank}" for rank in (4, 8, 16)), *(f"torch-local-{h}" for h in (4, 16))]
+PEERS = [
+    "torch-fp16",
+    *(f"torch-powersgd-{rank}" for rank in (4, 8, 16)),
+    *(f"torch-local-{h}" for h in (4, 16, 64, 256)),
+]
 # These compute dense's gradient, so they take its steps.
 _EXACT = ("ddp", "torch-fp16", "limit", "none")
 _LONGEST = 4
 
 
-def steps_to_reach(target: float, loss_after: Callable[[int], float], guess: int, most: int) -> float:
-    """Runs lengths until two lie on either side of `target`, and interpolates between them. inf beyond `most`."""
-    steps, loss = guess, loss_after(guess)
+def steps_to_reach(
+    target: float, loss_after: Callable[[int], float], guess: int, most: int, losses: dict[int, float]
+) -> float:
+    """Adds runs to `losses` until two lie on either side of `target`, and interpolates. inf beyond `most` steps."""
     while True:
-        # Loss falls by about a fifth of itself per e-fold of steps; aim a little past the target.
-        stride = math.copysign(min(5 * abs(loss / target - 1), 0.5) + 0.04, loss - target)
-        next_steps = min(max(round(steps * math.exp(stride)), 1), most)
-        if next_steps == steps or not math.isfinite(loss):
-            return steps if loss <= target else math.inf
-        next_loss = loss_after(next_steps)
-        if (next_loss <= target) != (loss <= target):
-            return steps * (next_steps / steps) ** ((loss - target) / (loss - next_loss))
-        steps, loss = next_steps, next_loss
+        enough = min((steps for steps, loss in losses.items() if loss <= target), default=None)
+        too_few = max((steps for steps in losses if enough is None or steps < enough), default=None)
+        if enough and too_few:
+            return too_few * (enough / too_few) ** ((losses[too_few] - target) / (losses[too_few] - losses[enough]))
+        if nearest := enough or too_few:
+            # Loss falls by about a fifth of itself per e-fold of steps; aim a little past the target.
+            stride = min(0.5, 5 * abs(losses[nearest] / target - 1)) + 0.04
+            guess = min(max(round(nearest * math.exp(-stride if enough else stride)), 1), most)
+            if guess == nearest:
+                return enough or math.inf
+        losses[guess] = loss_after(guess)
 
 
 def time_steps(run: Run, dense_seconds: float) -> Result:
     """Enough steps for a steady mean: whole rounds of local steps, and fewer steps if each is slow."""
-    every_step_dense = run.contender in ("ddp", "torch-fp16", "none")
-    untimed, timed = (2, 4) if every_step_dense and dense_seconds > 0.3 else (4, 64)
-    if not contenders.is_peer(run.contender):
-        untimed = 52  # past the measurements that "auto" and the report make
+    untimed, timed = 52, 64  # past the measurements that "auto" and the report make
+    if contenders.is_peer(run.contender):
+        every_step_dense = run.contender in ("ddp", "torch-fp16")
+        untimed, timed = (1, 2) if every_step_dense and dense_seconds > 2 else (3, 16 if dense_seconds > 0.3 else 64)
+        if run.contender.startswith("torch-local"):
+            period = int(run.contender.rpartition("-")[2])
+            timed = period * (1 if dense_seconds > 2 else -(-timed // period))
     return execute(dataclasses.replace(run, steps=untimed + timed, untimed=untimed))
 
 
@@ -80,12 +90,12 @@ class Race:
             losses[dense["steps"]] = dense["loss"]
             return dense["steps"]
 
-        def loss_after(steps: int) -> float:
-            if steps not in losses:
-                losses[steps] = self.train(name, seed, steps)["loss"]
-            return losses[steps]
-
-        return steps_to_reach(dense["loss"], loss_after, guess or dense["steps"], _LONGEST * dense["steps"])
+        base = dataclasses.replace(self.base, contender=name, seed=seed)
+        for run, result in recorded(self.options.journal):
+            if dataclasses.replace(run, steps=base.steps) == base:
+                losses[result["steps"]] = result["loss"]
+        guess, most = guess or dense["steps"], _LONGEST * dense["steps"]
+        return steps_to_reach(dense["loss"], lambda steps: self.train(name, seed, steps)["loss"], guess, most, losses)
 
     def over(self, megabits: float, entries: dict[str, int | None]) -> None:
         options, rows, curves = self.options, {}, {}

@@ -55,9 +55,9 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
         if workload.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), workload.clip)
         optimizer.step()
+        contender.after_step()
         optimizer.zero_grad()
         schedule.step()
-        contender.after_step()
     if not run.untimed:
         contender.finish()
     dist.barrier()
@@ -81,13 +81,17 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
     dist.destroy_process_group()
 
 
+def recorded(journal: pathlib.Path | None) -> list[tuple[Run, Result]]:
+    lines = journal.read_text().splitlines() if journal is not None and journal.exists() else []
+    return [(Run(**entry["run"]), entry["result"]) for entry in map(json.loads, lines)]
+
+
 def execute(run: Run, journal: pathlib.Path | None = None) -> Result:
     """Train, unless the JSON-lines file `journal` already has this run; add the result to it."""
+    for earlier, result in recorded(journal):
+        if run in (earlier, dataclasses.replace(earlier, steps=result["steps"])):
+            return result
     settings = dataclasses.asdict(run)
-    if journal is not None and journal.exists():
-        for entry in map(json.loads, journal.read_text().splitlines()):
-            if settings in (entry["run"], entry["run"] | {"steps": entry["result"]["steps"]}):
-                return entry["result"]
     if run.workload == "distilgpt2":
         WORKLOADS[run.workload]().model()  # Download while there is a network.
     # Keeping freed memory spares every contender the page faults of large temporaries.

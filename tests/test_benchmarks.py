@@ -4,17 +4,21 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks import codecs, link
+from benchmarks import codecs, contenders, link
 from benchmarks.race import steps_to_reach
 from benchmarks.run import Run, execute
 from benchmarks.textbook import TEXTBOOK
 from gradcomp_lightning import GradientCompressor
+from tests.models import mlp, train, weights_of
+from tests.ranks import assert_identical, on_ranks
 
 
 @pytest.mark.parametrize("guess", [300, 1000, 3000])
 def test_the_search_finds_the_length_that_reaches_a_loss(guess):
-    assert steps_to_reach(2.0, lambda steps: 2 * (steps / 1234) ** -0.2, guess, 4000) == pytest.approx(1234, rel=0.01)
-    assert steps_to_reach(2.0, lambda steps: 2.1, guess, 4000) == math.inf
+    assert steps_to_reach(2.0, lambda steps: 2 * (steps / 1234) ** -0.2, guess, 4000, {}) == pytest.approx(
+        1234, rel=0.01
+    )
+    assert steps_to_reach(2.0, lambda steps: 2.1, guess, 4000, {}) == math.inf
 
 
 @pytest.mark.parametrize("spec", TEXTBOOK)
@@ -24,6 +28,19 @@ def test_a_textbook_version_loses_as_much_as_ours(spec):
     ours = compressor.decompress(compressor.compress(x, "x"))
     assert (TEXTBOOK[spec](x) - x).norm().item() == pytest.approx((ours - x).norm().item(), rel=0.1)
     assert all(ms > 0 for ms in codecs.measure(spec, {"x": x}, ["encode", "both", "compressor"], 0).values())
+
+
+@pytest.mark.parametrize("peer", ["ddp", "torch-fp16", "torch-powersgd-2", "torch-local-2"])
+def test_the_peers_keep_their_replicas_together(peer):
+    def run(rank):
+        model = mlp().to(codecs.DEVICE)
+        contender = contenders.set_up(peer, model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+        for step in range(3):
+            train(contender.model, optimizer, rank, [step])
+            contender.after_step()
+        return weights_of(model)
+
+    assert_identical(*on_ranks(run))
 
 
 def test_a_run_counts_its_bytes_and_is_kept_in_the_journal(tmp_path):
