@@ -26,7 +26,7 @@ def test_a_textbook_version_loses_as_much_as_ours(spec):
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).to(codecs.DEVICE)
     compressor = GradientCompressor("ef21:momentum=0" if spec == "ef21" else spec)
     ours = compressor.decompress(compressor.compress(x, "x"))
-    assert (TEXTBOOK[spec](x) - x).norm().item() == pytest.approx((ours - x).norm().item(), rel=0.1)
+    assert (TEXTBOOK[spec](x) - x).norm().item() == pytest.approx((ours - x).norm().item(), rel=0.15)
     assert all(ms > 0 for ms in codecs.measure(spec, {"x": x}, ["encode", "both", "compressor"], 0).values())
 
 

@@ -50,7 +50,7 @@ def test_the_standalone_page():
 
 def test_the_forms_of_a_config_are_equal_as_documented():
     forms, overrides = (
-        {resolve_config(eval(line, dict(vars(gradcomp_lightning)))) for line in block.splitlines()}
+        {resolve_config(eval(line, dict(vars(gradcomp_lightning)))) for line in block.splitlines() if line}
         for block in python_blocks("docs/configuration.md")
     )
     assert forms == {CompressionConfig(TopK(0.01), warmup_steps=100)}

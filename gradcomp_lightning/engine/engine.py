@@ -38,6 +38,7 @@ class Engine:
         self.group_of = {name: group for group in self.groups for name in group.names}
         self.residuals = {name: view for group in self.compressed for name, view in group.residuals.items()}
         leaky = [slot for group in self.compressed if not group.codec.keeps_zeros for slot in group.slots]
+        self.leaky = {slot.name: index for index, slot in enumerate(leaky)}
         self.live_rows = LiveRows({slot.name: slot.shape[0] for slot in leaky if len(slot.shape) > 1}, device)
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
         """Steps committed. It lives on the device, where a step is rolled back without the host knowing."""

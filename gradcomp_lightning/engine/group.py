@@ -83,6 +83,8 @@ class CompressedGroup(Group):
         )
         self.method_state = self.codec.create_state()
         self.norms = torch.zeros(2, device=site.device)
+        self.held: dict[str, Tensor] = {}
+        """If the codec can leak into a tensor of zeros: the residuals of the idle tensors from before this step."""
         ends = [*layout.offsets[1:], layout.size]
         gaps = [torch.arange(at + size, end) for at, size, end in zip(layout.offsets, layout.sizes, ends, strict=True)]
         self._padding = torch.cat(gaps).to(site.device)
@@ -136,9 +138,9 @@ class CompressedGroup(Group):
             values.div_(scale)
 
         # DDP drops the result for a parameter that no rank used, so a rank that did not use it keeps its residual.
-        held = [(view, view.clone()) for name, view in self.residuals.items() if name in idle] if idle else []
-        for view, _ in held:
-            view.zero_()
+        held = {name: view.clone() for name, view in self.residuals.items() if name in idle} if idle else {}
+        for name in held:
+            self.residuals[name].zero_()
 
         source = Source(values, self.residual, self.decay)
         self.norms = source.norms
@@ -146,8 +148,9 @@ class CompressedGroup(Group):
         step.in_place = not staged and outs is tensors
         yield from exchange.run(self.codec, step, self.method_state)
 
-        for view, kept in held:
-            view.add_(kept)
+        for name, kept in held.items():
+            self.residuals[name].add_(kept)
+        self.held = {} if self.codec.keeps_zeros else held
         if self.layout.padded and self.residual is not None:
             self.residual.index_fill_(0, self._padding, 0)
         if scale is not None and outs is not None:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradcomp_lightning.engine.device import may_be_set
 from gradcomp_lightning.engine.exchange import Pending, Waits
 from gradcomp_lightning.engine.group import CompressedGroup, Group
-from gradcomp_lightning.engine.live_rows import LiveRows, clear_rows, pack_flags
+from gradcomp_lightning.engine.live_rows import LiveRows, clear_rows, pack_flags, unpack_flags
 
 if TYPE_CHECKING:
     from gradcomp_lightning.engine.engine import Engine
@@ -40,6 +41,7 @@ class Transaction:
         self._rows: dict[str, Tensor] = {}
         self._watched = set(engine.live_rows.watched)
         self._sealed = False
+        self._unused: Tensor
         large = any(group.layout.size > _LARGE_GROUP for group in engine.compressed)
         # A group on the link holds its payloads, and may hold an fp32 copy of a bf16 residual.
         self._most_flying = _IN_FLIGHT if not large else 2 if engine.config.residual_dtype == "float32" else 1
@@ -133,11 +135,19 @@ class Transaction:
         live_rows = self.engine.live_rows
         probes = [*self._probes, *(group.norms[0] for group in self.compressed)]
         overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0
-        report = {"overflow": overflow.view(1).view(torch.uint8)}
+        leaky = self.engine.leaky
+        idle = np.packbits([name in self._idle for name in leaky], bitorder="little") if self._idle else ()
+        flags = torch.zeros(1 + -(-len(leaky) // 8), dtype=torch.uint8, device=overflow.device)
+        flags[0] = overflow
+        if len(idle):
+            flags[1:].copy_(torch.from_numpy(np.asarray(idle)), non_blocking=True)
+        report = {"flags": flags}
         if live_rows.watched:
             report["live_rows"] = pack_flags(torch.cat([self._rows[name] for name in live_rows.watched]))
         reports = yield from self.engine.exchange.agree(report)
-        self.overflow = reports["overflow"].view(torch.bool).any()
+        self.overflow = reports["flags"][:, 0].bool().any()
+        if self._idle:
+            self._unused = unpack_flags(reports["flags"][:, 1:], len(leaky)).all(0)
         if live_rows.watched:
             live_rows.merge(reports["live_rows"])
 
@@ -145,6 +155,7 @@ class Transaction:
         engine = self.engine
         engine.steps += 1
         if self.compressed:
+            self._undo_leaks()
             for name in engine.live_rows.watched:
                 for tensor in (self._outs.get(name), engine.residuals.get(name)):
                     if tensor is not None:
@@ -158,6 +169,15 @@ class Transaction:
             if self.scale is not None:
                 engine.roll_back(self.overflow)
         engine.live_rows.end()
+
+    def _undo_leaks(self) -> None:
+        """What a neighbour's scale leaked into a tensor that no rank used is neither delivered nor owed."""
+        for group in self.compressed:
+            while group.held:
+                name, kept = group.held.popitem()
+                unused, residual = self._unused[self.engine.leaky[name]], group.residuals[name]
+                torch.where(unused, kept, residual, out=residual)
+                self._outs[name].masked_fill_(unused, 0)
 
     def _spread(self, overflow: Tensor) -> None:
         """Payloads are always finite, so an overflow reaches the ranks as a NaN in the first entry of each result."""

@@ -75,6 +75,8 @@ class CompressionSync:
             )
         module = getattr(ddp.module, "_orig_mod", ddp.module)
         if module in _LATEST and (earlier := _LATEST[module]()):
+            if isinstance(earlier._mode, LocalSteps):  # The new DDP has given every rank the weights of rank 0.
+                earlier._mode.agreed.apart = False
             earlier.remove()
         _LATEST[module] = weakref.ref(self)
 

@@ -231,7 +231,7 @@ def test_wrapping_a_module_again_retires_and_frees_the_first_model():
     def run(rank):
         old, optimizer, _ = wrap(model := mlp(), "slow-link")
         train(old, optimizer, rank, range(11))
-        (fresh := mlp()).load_state_dict(model.state_dict())
+        (fresh := mlp()).load_state_dict(dict(model.named_parameters()))
         weights = trained(TOPK, rank, model=model)
         assert_identical(weights, trained(TOPK, rank, model=fresh))
         assert_identical(list(model.state_dict().values()), weights)

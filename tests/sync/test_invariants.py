@@ -176,7 +176,7 @@ def test_unused_embedding_rows_stay_as_they_are(spec):
         for step in range(10):
             used = torch.arange(rank, 100 + 20 * (step > 5), 4, device=DEVICE)
             optimizer.zero_grad()
-            ddp(used).square().mean().backward()
+            ddp(used).square().sum().mul(10).backward()
             optimizer.step()
         moved = (weights_of(ddp)[0] != before).any(1)
         rows = torch.arange(1000, device=DEVICE)
