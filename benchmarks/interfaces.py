@@ -4,6 +4,7 @@ python -m benchmarks.interfaces default topk --widths 64 256
 """
 
 import argparse
+import logging
 import os
 import socket
 import statistics
@@ -76,6 +77,7 @@ def accelerate(name: str, model: torch.nn.Module, batches: Tensor, tick: Tick) -
 def _rank(rank: int, options: argparse.Namespace) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
     dist.init_process_group("gloo")
     batches = torch.randint(256, (UNTIMED + options.steps + 1, 8, gpt.CONTEXT + 1))
     for width in options.widths:

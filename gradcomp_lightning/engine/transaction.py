@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,17 +135,16 @@ class Transaction:
         probes = [*self._probes, *(group.norms[0] for group in self.compressed)]
         overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0
         leaky = self.engine.leaky
-        idle = np.packbits([name in self._idle for name in leaky], bitorder="little") if self._idle else ()
         flags = torch.zeros(1 + -(-len(leaky) // 8), dtype=torch.uint8, device=overflow.device)
         flags[0] = overflow
-        if len(idle):
-            flags[1:].copy_(torch.from_numpy(np.asarray(idle)), non_blocking=True)
+        if self._idle and leaky:
+            flags[1:].copy_(pack_flags(torch.tensor([name in self._idle for name in leaky])), non_blocking=True)
         report = {"flags": flags}
         if live_rows.watched:
             report["live_rows"] = pack_flags(torch.cat([self._rows[name] for name in live_rows.watched]))
         reports = yield from self.engine.exchange.agree(report)
         self.overflow = reports["flags"][:, 0].bool().any()
-        if self._idle:
+        if self._idle and leaky:
             self._unused = unpack_flags(reports["flags"][:, 1:], len(leaky)).all(0)
         if live_rows.watched:
             live_rows.merge(reports["live_rows"])
