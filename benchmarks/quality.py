@@ -35,17 +35,15 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 def plot(results: dict[str, Result], path: pathlib.Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 4.8), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9.5, 5.4), layout="constrained")
     dense = results["ddp"]["loss"]
     axes.axhspan(dense, 1.06 * dense, color="0.94", label="within 6% of dense")
-    for peers, color, label in ((False, "tab:blue", "gradcomp-lightning"), (True, "tab:orange", "torch")):
-        points = {name: (r["bytes"], r["loss"]) for name, r in results.items() if contenders.is_peer(name) == peers}
-        axes.scatter(*zip(*points.values(), strict=True), color=color, label=label, zorder=2)
-        for name, point in points.items():
-            axes.annotate(name, point, xytext=(5, 2), textcoords="offset points", fontsize=8, parse_math=False)
+    for index, (name, result) in enumerate(sorted(results.items(), key=lambda item: item[1]["bytes"])):
+        style = {"marker": "X" if contenders.is_peer(name) else "os^"[index // 10 % 3], "color": f"C{index % 10}"}
+        axes.scatter(result["bytes"], result["loss"], s=45, edgecolors="white", label=name, zorder=2, **style)
     axes.set(xscale="log", xlabel="bytes on the wire per rank and step", ylabel="validation loss")
     axes.margins(x=0.1)
-    axes.legend()
+    figure.legend(loc="outside right upper", fontsize=8, title="fewest bytes first")
     figure.savefig(path, dpi=110)
 
 

@@ -83,7 +83,7 @@ class CompressionSync:
         self.meter = Meter()
         self._replica = Replica(ddp, {n: p for n, p in named.items() if n not in special}, device, self.meter)
         self._requested = config
-        self._mode = self._build_mode(config)
+        self._mode: Mode = self._build_mode(config)
         self._optimizers = Optimizers(lambda: self._mode, self._note_step)
         self._own = OwnState(module, self._optimizers.attached)
         self._advisor, self._thawed = Advisor(self._replica), Thawed(self._replica)
