@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -18,6 +19,10 @@ def unwrap(optimizer: Any) -> Optimizer:
         if inner is None:
             raise TypeError(f"Expected a torch optimizer or a wrapper of one, not {type(optimizer).__name__}.")
     return inner
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _is_nested(step: FrameType, optimizer: Optimizer) -> bool:

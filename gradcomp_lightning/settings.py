@@ -16,21 +16,22 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
 
 
-def _fold(name: object) -> str:
+def fold(name: object) -> str:
+    """`name` without letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", str(name)).lower()
 
 
 def choose(name: object, choices: Iterable[str], what: str) -> str:
     """The choice that `name` spells, ignoring letter case, spaces, hyphens and underscores."""
-    folded = {_fold(choice): choice for choice in choices}
-    if _fold(name) in folded:
-        return folded[_fold(name)]
+    folded = {fold(choice): choice for choice in choices}
+    if fold(name) in folded:
+        return folded[fold(name)]
     raise ValueError(_unknown(name, folded.values(), what))
 
 
 def _unknown(name: object, choices: Iterable[str], what: str) -> str:
-    folded = {_fold(choice): choice for choice in choices}
-    nearest = difflib.get_close_matches(_fold(name), folded, n=1)
+    folded = {fold(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(fold(name), folded, n=1)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return f"Unknown {what} {name!r}.{hint} Valid choices: {', '.join(folded.values()) or '(none)'}."
 
@@ -64,7 +65,7 @@ def _convert(value: Any, kind: Any) -> Any:
             return dataclasses.MISSING
         return int(str(value)) if kind is int and re.fullmatch(r"\s*[+-]?\d+\s*", str(value)) else kind(number)
     if typing.get_origin(kind) is Literal:
-        return {_fold(choice): choice for choice in typing.get_args(kind)}.get(_fold(value), dataclasses.MISSING)
+        return {fold(choice): choice for choice in typing.get_args(kind)}.get(fold(value), dataclasses.MISSING)
     if not isinstance(kind, type) or kind is Any or typing.get_origin(kind):
         return tuple(value) if typing.get_origin(kind) is tuple and isinstance(value, list) else value
     if issubclass(kind, Settings) and isinstance(value, Mapping):

@@ -85,9 +85,6 @@ class CompressedGroup(Group):
         self.norms = torch.zeros(2, device=site.device)
         self.held: dict[str, Tensor] = {}
         """If the codec can leak into a tensor of zeros: the residuals of the idle tensors from before this step."""
-        ends = [*layout.offsets[1:], layout.size]
-        gaps = [torch.arange(at + size, end) for at, size, end in zip(layout.offsets, layout.sizes, ends, strict=True)]
-        self._padding = torch.cat(gaps).to(site.device)
 
     def buffers(self) -> list[Tensor]:
         return [*self.method_state.values(), *([] if self.residual is None else [self.residual])]
@@ -128,8 +125,7 @@ class CompressedGroup(Group):
         if staged:
             values, views = self.scratch.lend(self.layout)
             torch._foreach_copy_(views, tensors)
-            if self.layout.padded:
-                values.index_fill_(0, self._padding, 0)
+            self.layout.clear_padding(values)
             out = values
         else:
             values = tensors[0].view(-1)
@@ -151,8 +147,8 @@ class CompressedGroup(Group):
         for name, kept in held.items():
             self.residuals[name].add_(kept)
         self.held = {} if self.codec.keeps_zeros else held
-        if self.layout.padded and self.residual is not None:
-            self.residual.index_fill_(0, self._padding, 0)
+        if self.residual is not None:
+            self.layout.clear_padding(self.residual)
         if scale is not None and outs is not None:
             out.mul_(scale)
         if staged and outs is not None:

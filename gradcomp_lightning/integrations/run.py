@@ -12,10 +12,9 @@ from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_con
 from gradcomp_lightning.engine import CompressionStats
 from gradcomp_lightning.environment import PROCESSING, read_environment
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.optimizer_hooks import unwrap
+from gradcomp_lightning.optimizer_hooks import parameters_of, unwrap
 from gradcomp_lightning.processing import GradientProcessingConfig, GradientProcessor
 from gradcomp_lightning.sync import CompressionSync, HybridSync
-from gradcomp_lightning.sync.optimizers import parameters_of
 from gradcomp_lightning.sync.register import sync_for
 
 ProcessingLike = GradientProcessingConfig | Mapping[str, Any] | None

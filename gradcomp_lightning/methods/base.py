@@ -1,7 +1,6 @@
 """The base class of compression methods, and their registry."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +11,7 @@ from torch import Tensor
 from gradcomp_lightning.methods.codec import Codec, Site
 from gradcomp_lightning.methods.tensorwise import TensorwiseCodec
 from gradcomp_lightning.ops import Payload, Shape
-from gradcomp_lightning.settings import Settings, choose
+from gradcomp_lightning.settings import Settings, choose, fold
 
 METHODS: dict[str, type["CompressionMethod"]] = {}
 
@@ -83,7 +82,7 @@ class CompressionMethod(Settings):
 def method_name(typed: object, other_names: Iterable[str] = ()) -> str:
     """The spec name that `typed` spells. A method's class name will do."""
     by_class = {kind.__name__.lower(): name for name, kind in METHODS.items()}
-    found = by_class.get(re.sub(r"[\s_-]", "", str(typed)).lower())
+    found = by_class.get(fold(typed))
     return found or choose(typed, [*METHODS, *other_names], "compression method")
 
 

@@ -21,7 +21,7 @@ class BlockMethod(CompressionMethod, abstract=True):
 
     def grid_codec(self, grid: Grid, shapes: Sequence[Shape], site: Site) -> WireCodec:
         wire = QuantizedWire(Layout(shapes, self.block_size, site.device), grid)
-        return WireCodec(wire, random=grid.kind in ("stochastic", "natural"))
+        return WireCodec(wire, random=grid.random)
 
 
 def nearest_grid(bits: int) -> Grid:

@@ -164,5 +164,5 @@ class WireCodec(Codec):
         yield Packed(self.wire, step.source, out, step.own_seed if self.random else None)
 
     def check(self, payload: Payload) -> None:
-        super().check(payload)
+        check_fields(payload, self.fields())
         self.wire.check(payload)

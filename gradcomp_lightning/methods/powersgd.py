@@ -13,7 +13,6 @@ from gradcomp_lightning.methods.codec import Codec, Packed, Rounds, Site, Step, 
 from gradcomp_lightning.methods.quantization import Quantization
 from gradcomp_lightning.ops import (
     Field,
-    Grid,
     Layout,
     QuantizedWire,
     Shape,
@@ -21,6 +20,7 @@ from gradcomp_lightning.ops import (
     round_up,
     settle,
 )
+from gradcomp_lightning.ops.values import value_grid
 from gradcomp_lightning.settings import one_of
 
 _BLOCK = 128
@@ -88,7 +88,8 @@ class Factor:
     def __init__(self, name: str, shapes: list[Shape], runs: list[range], bits: int | None, device: torch.device):
         self.name, self.runs = name, runs
         self.layout = Layout(shapes, _BLOCK if bits else 1, device)
-        self.wire = QuantizedWire(self.layout, Grid("bell" if bits <= 4 else "nearest", bits)) if bits else None
+        grid = value_grid(bits)
+        self.wire = QuantizedWire(self.layout, grid) if grid else None
 
     def fields(self) -> dict[str, Field]:
         if self.wire is None:

@@ -1,4 +1,4 @@
-"""How sparse payloads store the values they keep."""
+"""How sparse payloads store the values they keep, and low rank its factors."""
 
 import torch
 

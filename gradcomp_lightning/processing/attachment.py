@@ -9,13 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradcomp_lightning.optimizer_hooks import before_update
+from gradcomp_lightning.optimizer_hooks import before_update, parameters_of
 from gradcomp_lightning.processing.chain import Chain
 from gradcomp_lightning.processing.gradients import Gradients, is_dtensor
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _reduced_gradient(parameter: Any) -> Tensor | None:
@@ -32,7 +28,7 @@ class Attachment:
     def __init__(self, optimizer: Optimizer, scaler: Any, get_chain: Callable[[], Chain]) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("Gradient processing cannot serve LBFGS, whose line search needs the true gradient.")
-        if any(getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in _parameters(optimizer)):
+        if any(getattr(p, "_fsdp_flattened", False) or hasattr(p, "_is_flat_param") for p in parameters_of(optimizer)):
             raise ValueError("FullyShardedDataParallel hides the whole gradient. Shard with fully_shard (FSDP2).")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise TypeError(f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}.")
@@ -55,7 +51,7 @@ class Attachment:
     @torch.no_grad()
     def _process(self) -> None:
         optimizer = self.optimizer
-        gradients = Gradients([_reduced_gradient(parameter) for parameter in _parameters(optimizer)])
+        gradients = Gradients([_reduced_gradient(parameter) for parameter in parameters_of(optimizer)])
         scale = getattr(optimizer, "grad_scale", None)
         if scale is not None:
             gradients.multiply(scale.reciprocal().reshape(()))

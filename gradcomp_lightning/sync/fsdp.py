@@ -1,7 +1,7 @@
 """Compression between the replicas of one FSDP2 model."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -12,11 +12,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradcomp_lightning.config import CompressionConfig
-from gradcomp_lightning.engine import CompressionStats, Engine, Meter, Slot
+from gradcomp_lightning.engine import Engine, Meter, Slot
 from gradcomp_lightning.engine.state import State, check_version, load_state, save_state
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.optimizer_hooks import unwrap
 from gradcomp_lightning.sync.agreement import check_agreement
+from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.hybrid_model import HybridModel
 from gradcomp_lightning.sync.mode import Mode, Replica
@@ -38,15 +38,16 @@ class _Shard:
         return self.model.parameters
 
 
-class HybridSync:
+class HybridSync(Sync):
     """This rank's compression of a model that is sharded inside each machine and replicated between machines.
 
     It has the methods of `CompressionSync`. After each backward pass, the ranks that hold the same shard average it.
     """
 
     def __init__(self, model: nn.Module, config: CompressionConfig, scaler: GradScaler | None = None) -> None:
+        super().__init__(config, scaler)
         self._model = sharded = HybridModel(model)
-        self.config, self.scaler, self.meter = config, scaler, Meter()
+        self.config = config
         self.group, device, local = sharded.replicas, sharded.device, sharded.local()
         settings = config.to_dict() | {"loss scaling": bool(scaler and scaler.is_enabled())}
         for group in (sharded.shards, sharded.replicas):
@@ -96,7 +97,7 @@ class HybridSync:
         used = used.to(self._model.device, non_blocking=True)
         dist.all_reduce(used, dist.ReduceOp.MAX, group=self.group)
 
-        scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
+        scale = self._loss_scale()
         step = self.engines[0].begin(scale, continued=not self._stepped)
         self._stepped = not self._optimizers.attached
         if scale is not None:  # An overflow in any shard skips the step, so it must roll back every shard.
@@ -117,27 +118,12 @@ class HybridSync:
     def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped = True
 
-    def attach(self, optimizer: Optimizer) -> None:
-        self._optimizers.attach(unwrap(optimizer))
-
-    def set_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        optimizers = list(map(unwrap, optimizers))
-        self._optimizers.keep_only(optimizers)
-        for optimizer in optimizers:
-            self.attach(optimizer)
-
     def remove(self) -> None:
         """Let FSDP average between the replicas again."""
         if not self._removed:
             self._removed = True
             self._model.give_back()
             self._optimizers.remove_hooks()
-
-    def get_stats(self) -> CompressionStats:
-        return self.meter.stats()
-
-    def metrics(self) -> dict[str, float]:
-        return self.meter.metrics()
 
     def synchronize(self) -> None:
         """The replicas are equal after every step, so there is nothing to do."""

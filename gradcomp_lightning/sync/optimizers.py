@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -10,10 +9,6 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.mode import Mode
 from gradcomp_lightning.sync.momentum import MomentumTakeover
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def check_optimizer(optimizer: Optimizer, config: CompressionConfig) -> None:

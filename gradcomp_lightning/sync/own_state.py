@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.sync.optimizers import parameters_of
+from gradcomp_lightning.optimizer_hooks import parameters_of
 
 
 def _copy(state: Any) -> Any:

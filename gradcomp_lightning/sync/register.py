@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_config
-from gradcomp_lightning.engine import CompressionStats, Meter
 from gradcomp_lightning.engine.state import State, check_version
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.optimizer_hooks import unwrap
+from gradcomp_lightning.optimizer_hooks import parameters_of, unwrap
 from gradcomp_lightning.sync.advisor import Advisor
 from gradcomp_lightning.sync.agreed_model import ModuleHook
 from gradcomp_lightning.sync.agreement import check_agreement
+from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.every_step import EveryStep
@@ -27,7 +27,7 @@ from gradcomp_lightning.sync.guards import check_forward
 from gradcomp_lightning.sync.hybrid_model import is_sharded
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Mode, Replica
-from gradcomp_lightning.sync.optimizers import Optimizers, check_optimizer, parameters_of
+from gradcomp_lightning.sync.optimizers import Optimizers, check_optimizer
 from gradcomp_lightning.sync.own_state import OwnState
 from gradcomp_lightning.sync.thawed import Thawed
 
@@ -49,12 +49,12 @@ def _weak_hook(sync: "weakref.ref[CompressionSync]") -> Callable[..., torch.futu
     return compress_bucket
 
 
-class CompressionSync:
+class CompressionSync(Sync):
     """This rank's compression of one DDP model. The frameworks' adapters build it, then `attach` their optimizers."""
 
     def __init__(self, ddp: DistributedDataParallel, config: CompressionConfig, scaler: GradScaler | None = None):
         ddp = check_ddp(ddp)
-        self.scaler = scaler
+        super().__init__(config, scaler)
         self.group: dist.ProcessGroup = ddp.process_group
         named, special = reduced_parameters(ddp)
         devices = {parameter.device for parameter in named.values()}
@@ -80,9 +80,7 @@ class CompressionSync:
             earlier.remove()
         _LATEST[module] = weakref.ref(self)
 
-        self.meter = Meter()
         self._replica = Replica(ddp, {n: p for n, p in named.items() if n not in special}, device, self.meter)
-        self._requested = config
         self._mode: Mode = self._build_mode(config)
         self._optimizers = Optimizers(lambda: self._mode, self._note_step)
         self._own = OwnState(module, self._optimizers.attached)
@@ -136,7 +134,7 @@ class CompressionSync:
         self._mid_pass = True
         self._joined, self._forwarded = ddp._join_config.enable and not self._forwarded, False
         self.drift.before_pass(self._mode, optimizers, self._joined)
-        scale = self.scaler._scale if self.scaler is not None and self.scaler.is_enabled() else None
+        scale = self._loss_scale()
         continued = not self._stepped and not self._joined
         if isinstance(self._mode, EveryStep) and not self._mode.discards:
             if ddp.find_unused_parameters:  # Watching makes a collective here, so all ranks must decide alike.
@@ -159,19 +157,6 @@ class CompressionSync:
         if isinstance(self._mode, EveryStep) and self._mode.discards:
             self._mode.discards.applied(parameters_of(optimizer))
 
-    def attach(self, optimizer: Optimizer) -> None:
-        """Name an optimizer that updates this model. Attaching one again does nothing."""
-        optimizer = unwrap(optimizer)
-        check_optimizer(optimizer, self._requested)
-        self._optimizers.attach(optimizer)
-
-    def set_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        """Attach these, and let go of all others."""
-        optimizers = list(map(unwrap, optimizers))
-        self._optimizers.keep_only(optimizers)
-        for optimizer in optimizers:
-            self.attach(optimizer)
-
     def remove(self) -> None:
         """Take our hooks off the model and the optimizers, once the DDP model is no longer used."""
         if not self._removed:
@@ -179,13 +164,6 @@ class CompressionSync:
             self._mode.remove()
             self._optimizers.remove_hooks()
             self._forward_hook.remove()
-
-    def get_stats(self) -> CompressionStats:
-        return self.meter.stats()
-
-    def metrics(self) -> dict[str, float]:
-        """The `compression/*` keys for a logger, over the steps since the last call. On a GPU this waits for it."""
-        return self.meter.metrics()
 
     def synchronize(self) -> None:
         """With local steps, bring the replicas together now. Every rank must call it."""

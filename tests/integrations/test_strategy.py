@@ -46,7 +46,13 @@ def test_no_compression_gives_plain_ddps_weights():
 
 @pytest.mark.parametrize("spec", ["topk:k=0.05", "signsgd:warmup_steps=2", "fast-link"])
 def test_the_strategy_trains_as_a_plain_loop_does(spec):
-    assert_identical(on_ranks(lambda rank: fitted(CompressedDDPStrategy(spec), max_steps=9)), [by_hand(spec, 9)] * 2)
+    def run(rank):
+        weights = fitted(strategy := CompressedDDPStrategy(spec), max_steps=9)
+        assert strategy.world_size == 2
+        assert strategy.sync.get_stats().avg_compression_ratio > 1.5
+        return weights
+
+    assert_identical(on_ranks(run), [by_hand(spec, 9)] * 2)
 
 
 @pytest.mark.parametrize(("launch", "start_method"), [(python, "popen"), (python, "spawn"), (torchrun, "popen")])
