@@ -47,6 +47,8 @@ class Transaction:
         self._number = engine.steps - engine.config.warmup_steps
         self.overflow: Tensor | None = None
         """After `finish`: whether any rank had a non-finite value. None if nothing is compressed."""
+        self.notes: Tensor | None = None
+        """After `finish`: the flat `note` that each rank gave to `seal`, as a row."""
 
     def submit(
         self, tensors: Mapping[str, Tensor], outs: Mapping[str, Tensor] | None = None, idle: Collection[str] = ()
@@ -78,7 +80,7 @@ class Transaction:
         for _ in range(len(self._flying)):
             self._wait_for_oldest()
 
-    def seal(self) -> None:
+    def seal(self, note: Tensor | None = None) -> None:
         """With all tensors submitted: start the last transfer, on which the ranks agree about the step's fate."""
         if self._sealed:
             return
@@ -86,8 +88,8 @@ class Transaction:
             absent = [name for name in absent if name not in self._tensors]
             raise RuntimeError(f"This step got no tensor for {len(absent)} parameters, such as {absent[0]!r}.")
         self._sealed = True
-        if self.engine.compressed:
-            self._resume(self._agree())
+        if self.engine.compressed or note is not None:
+            self._resume(self._agree(note))
 
     def finish(self) -> None:
         """Complete all transfers, then commit the state or roll it back."""
@@ -130,7 +132,7 @@ class Transaction:
             self.watch(torch.stack(norms))
         yield from group.run_dense(tensors, outs, engine.exchange)
 
-    def _agree(self) -> Waits[None]:
+    def _agree(self, note: Tensor | None) -> Waits[None]:
         live_rows = self.engine.live_rows
         probes = [*self._probes, *(group.norms[0] for group in self.compressed)]
         overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0
@@ -139,11 +141,11 @@ class Transaction:
         flags[0] = overflow
         if self._idle and leaky:
             flags[1:].copy_(pack_flags(torch.tensor([name in self._idle for name in leaky])), non_blocking=True)
-        report = {"flags": flags}
+        report = {"flags": flags} if note is None else {"flags": flags, "note": note}
         if live_rows.watched:
             report["live_rows"] = pack_flags(torch.cat([self._rows[name] for name in live_rows.watched]))
         reports = yield from self.engine.exchange.agree(report)
-        self.overflow = reports["flags"][:, 0].bool().any()
+        self.overflow, self.notes = reports["flags"][:, 0].bool().any(), reports.get("note")
         if self._idle and leaky:
             self._unused = unpack_flags(reports["flags"][:, 1:], len(leaky)).all(0)
         if live_rows.watched:

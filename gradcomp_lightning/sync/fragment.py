@@ -37,10 +37,10 @@ class Fragment:
 
     def _launch(self) -> tuple[Transaction, list[Tensor], list[Tensor]]:
         if self._flight is None:
-            before, means = self.engine.snapshot(), [torch.empty_like(change) for change in self.sent]
+            before, (means, norms) = self.engine.snapshot(), self.outer.propose(self.sent)
             step = self.engine.begin()
-            step.submit(dict(zip(self.names, self.sent, strict=True)), dict(zip(self.names, means, strict=True)))
-            step.seal()
+            step.submit(dict(zip(self.names, means, strict=True)))
+            step.seal(note=norms)
             self._flight = step, means, before
         return self._flight
 
@@ -54,7 +54,7 @@ class Fragment:
             return
         step, means, _ = self._launch()
         step.finish()
-        self.outer.apply(means, self.velocity)
+        self.outer.apply(means, step.notes, self.velocity)
         for parameter, agreed, sent, shift in zip(self._parameters, self._agreed, self.sent, means, strict=True):
             if parameter.dtype != agreed.dtype:
                 sent.add_(shift).sub_(agreed.to(parameter.dtype)).add_((agreed - shift).to(parameter.dtype))

@@ -1,7 +1,7 @@
 """Ranks take several optimizer steps alone, then exchange their compressed weight change.
 
 The model is cut into fragments that take turns (as in Streaming DiLoCo, Douillard et al. 2025): each is on the link
-while the ranks compute, and lands when the next one leaves.
+while the ranks compute, and lands a few steps later.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from gradcomp_lightning.sync.fragment import Fragment
 from gradcomp_lightning.sync.mode import Mode, Replica, broadcast
 from gradcomp_lightning.sync.outer_step import OuterStep
 
-_MOST_FRAGMENTS = 4
+_MOST_FRAGMENTS = 6
 _LONGEST_DELAY = 4
 
 
@@ -49,7 +49,7 @@ class LocalSteps(Mode):
         inner, outer = dataclasses.replace(config, warmup_steps=0), OuterStep.of(config)
         self.fragments = [Fragment(self.add_engine(run, inner), parameters, self.agreed.weights, outer) for run in runs]
         self._phases = [(index + 1) * period // len(runs) % period for index in range(len(runs))]
-        self._delay = min(max(period // _MOST_FRAGMENTS, 1), _LONGEST_DELAY)
+        self._delay = min(max(period // 4, 1), _LONGEST_DELAY)
         self._steps = 0
         self._loaded: Mapping[str, Any] | None = None
         self._buffer_switch = "forward_sync_buffers" if hasattr(ddp, "forward_sync_buffers") else "broadcast_buffers"
@@ -106,7 +106,7 @@ class LocalSteps(Mode):
             return
         ages = [(self._local - phase) % self.config.local_steps for phase in self._phases]
         for fragment, age in zip(self.fragments, ages, strict=True):
-            if age == self._delay:
+            if age in (self._delay, 0):
                 fragment.land()
             else:
                 fragment.advance()

@@ -1,9 +1,9 @@
-"""How the ranks' mean weight change becomes a step of the agreed model.
+"""How the ranks' weight changes become a step of the agreed model.
 
-The mean of W changes has less noise than one, so it calls for a longer step. But most of a change lies along a few
-directions of high curvature, where each rank has already gone as far as is stable; a longer step there diverges, and
-the more so the more ranks there are. Flattening each matrix's singular values moves the length from those directions
-to the rest.
+Most of a rank's change lies along a few directions of high curvature, where it has already gone as far as is stable.
+Those directions would set the scale of any coarse code, drown the rest in its rounding error, and make a longer step
+diverge. So each rank flattens its change before it is compressed. What remains differs from rank to rank, and shrinks
+in the mean; stretching the mean back gives a step of one length for any number of ranks.
 """
 
 from dataclasses import dataclass
@@ -12,29 +12,9 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.sync.spectrum import flatten_spectra, is_matrix
 
-# Bounds the work per entry. The few dominant directions show in every block of this many rows.
-_BLOCK = 256
-
-
-def _flatten_rows(matrix: Tensor) -> Tensor:
-    """Divide each singular value s by about sqrt(s^2 / mean(s^2) + 0.3), with one Cholesky factorization."""
-    gram = matrix @ matrix.mT
-    gram.div_(gram.diagonal().mean().clamp_min(1e-30)).diagonal().add_(0.7)
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    root = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
-    return torch.addmm(identity, root.mT, root, beta=0.13, alpha=1.2) @ matrix
-
-
-def flatten_spectrum(change: Tensor) -> None:
-    """In place, keeping the norm. Rows and columns of zeros stay zero."""
-    matrix = change.flatten(1)
-    wide = matrix if len(matrix) <= matrix.shape[1] else matrix.mT
-    for block in wide.tensor_split(-(-len(wide) // _BLOCK)):
-        flat = _flatten_rows(block)
-        torch.mul(flat, block.norm() / flat.norm().clamp_min(1e-30), out=block)
-    if matrix.data_ptr() != change.data_ptr():
-        change.copy_(matrix.view(change.shape))
+_FLATTENED_LR = 2.5
 
 
 @dataclass(frozen=True)
@@ -45,19 +25,37 @@ class OuterStep:
 
     @classmethod
     def of(cls, config: CompressionConfig) -> "OuterStep":
-        return cls(
-            config.outer_lr or (2.0 if config.outer_flatten else 1.0), config.outer_momentum, config.outer_flatten
-        )
+        lr = config.outer_lr or (_FLATTENED_LR if config.outer_flatten else 1.0)
+        return cls(lr, config.outer_momentum, config.outer_flatten)
 
-    def apply(self, means: list[Tensor], velocity: list[Tensor]) -> None:
-        """Turn the mean changes into the step, in place. The momentum is Nesterov's."""
+    def _flattens(self, change: Tensor) -> bool:
+        return self.flatten and is_matrix(change)
+
+    def propose(self, changes: list[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """Fresh tensors for this rank to send, and the norms of those that are flattened."""
+        proposals = [c.new_empty(c.shape) if self._flattens(c) else c.clone() for c in changes]
+        pairs = [pair for pair in zip(changes, proposals, strict=True) if self._flattens(pair[0])]
+        if not pairs:
+            return proposals, None
+        with torch.autocast(changes[0].device.type, enabled=False):
+            flatten_spectra(pairs)
+        return proposals, _norms([proposal for _, proposal in pairs])
+
+    def apply(self, means: list[Tensor], norms: Tensor | None, velocity: list[Tensor]) -> None:
+        """Turn the mean proposals into the step, in place. `norms` has a row per rank. The momentum is Nesterov's."""
+        if norms is not None:
+            matrices = list(filter(self._flattens, means))
+            shrinkage = norms.square().mean(0).sqrt() / _norms(matrices).clamp_min(1e-30)
+            # Unrelated changes shrink by the root of their number. More than that is the codec's doing.
+            torch._foreach_mul_(matrices, shrinkage.clamp_max(len(norms) ** 0.5).unbind())
         if velocity:
             torch._foreach_mul_(velocity, self.momentum)
             torch._foreach_add_(velocity, means)
             torch._foreach_add_(means, velocity, alpha=self.momentum)
-        for mean in means:
-            if not self.flatten:
-                mean.mul_(self.lr)
-            elif mean.ndim > 1 and 1 < len(mean) < mean.numel():  # A vector has no other direction to lengthen.
-                with torch.autocast(mean.device.type, enabled=False):
-                    flatten_spectrum(mean.mul_(self.lr))
+        # A vector has no other direction to lengthen.
+        if lengthened := list(filter(is_matrix, means)) if self.flatten else means:
+            torch._foreach_mul_(lengthened, self.lr)
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors)).float()

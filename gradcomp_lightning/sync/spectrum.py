@@ -1,0 +1,50 @@
+"""Evens out the singular values of weight changes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# Bounds the work per entry. The few dominant directions show in every block of this many rows.
+_BLOCK = 256
+# A singular value s, in units of their RMS, becomes s / (s^2 + _RIDGE) + _FLOOR s. That is about level from s = 0.2 to
+# 12, and unlike exact orthogonalization it leaves the weakest directions, which are noise, weak.
+_RIDGE, _FLOOR = 0.25, 0.08
+
+
+def is_matrix(change: Tensor) -> bool:
+    """Whether it has more than one singular value, with a row per output unit."""
+    return change.ndim > 1 and 1 < len(change) < change.numel()
+
+
+def _blocks(change: Tensor) -> tuple[Tensor, ...]:
+    matrix = change.flatten(1)
+    wide = matrix if len(matrix) <= matrix.shape[1] else matrix.mT
+    return wide.tensor_split(-(-len(wide) // _BLOCK))
+
+
+def _filters(grams: Tensor) -> Tensor:
+    """For each X X', the matrix F that makes F X flat and as long as X. Overwrites `grams`."""
+    size = grams.shape[1]
+    identity = torch.eye(size, dtype=grams.dtype, device=grams.device)
+    grams.div_(grams.diagonal(dim1=1, dim2=2).mean(1)[:, None, None].clamp_min(1e-30))
+    lower = torch.linalg.cholesky_ex(grams.add(identity, alpha=_RIDGE)).L
+    root = torch.linalg.solve_triangular(lower, identity, upper=False, left=False)
+    inverse = root.mT @ root
+    filters = inverse.add(identity, alpha=_FLOOR)
+    filtered_grams = grams.mul_(_FLOOR).add_(identity).sub_(inverse, alpha=_RIDGE)
+    energies = filtered_grams.mul_(filters).sum((1, 2), keepdim=True)
+    return filters.mul_(energies.clamp_min(1e-3).div_(size).rsqrt_())
+
+
+def flatten_spectra(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Write each matrix, flattened, to the contiguous tensor beside it. Norms, and rows and columns of zeros, stay."""
+    batches: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for change, out in pairs:
+        for block, target in zip(_blocks(change), _blocks(out), strict=True):
+            batches[len(block), block.dtype].append((block, target))
+    for batch in batches.values():
+        filters = _filters(torch.stack([block @ block.mT for block, _ in batch]))
+        for (block, target), matrix in zip(batch, filters, strict=True):
+            torch.mm(matrix, block, out=target)
