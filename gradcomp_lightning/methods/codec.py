@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, accumulate, mix_seed
+from gradcomp_lightning.ops.primitives import put
 from gradcomp_lightning.ops.wire import check_finite
 
 
@@ -57,7 +58,7 @@ class Step:
     """One use of a codec.
 
     Groups share scratch memory: `source.values` must be consumed by the first message or before it, and `out` may be
-    written by the last message or after it.
+    written by the last message or after it. Between two messages, `out` may serve as room for temporary values.
     """
 
     source: Source
@@ -88,6 +89,13 @@ class Step:
     @cached_property
     def own_seed(self) -> Tensor:
         return mix_seed(self.shared_seed, self.rank + 1)
+
+
+def average_at(positions: Tensor, values: Tensor, step: Step) -> Rounds:
+    """A last round, for `values` that all ranks took from the same `positions`. The result is zero elsewhere."""
+    yield Summed("values", values)
+    if step.wants_result:
+        put(step.out.zero_(), positions, values)
 
 
 class Codec(ABC):
@@ -162,6 +170,9 @@ class WireCodec(Codec):
     def run(self, step: Step) -> Rounds:
         out = step.out if step.wants_result else None
         yield Packed(self.wire, step.source, out, step.own_seed if self.random else None)
+
+    def replay(self, step: Step) -> Rounds:
+        yield Packed(self.wire, step.source, step.out)
 
     def check(self, payload: Payload) -> None:
         check_fields(payload, self.fields())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod
@@ -48,13 +49,12 @@ class EF21Codec(WireCodec):
         self.state = {kind: self.layout.zeros() for kind in ("momentum", "unsent", "estimate")}
         return self.state
 
-    def replay(self, step: Step) -> Rounds:
-        return super().run(step)
-
     def run(self, step: Step) -> Rounds:
-        change = accumulate(step.source).sub_(self.state["momentum"]).mul_(1 - self.momentum)
+        gradient = Source(step.out.copy_(step.source.values), step.out, 0.0)
+        change = accumulate(gradient).sub_(self.state["momentum"]).mul_(1 - self.momentum)
         self.state["momentum"].add_(change)
         source = Source(change, self.state["unsent"])
-        yield Packed(self.wire, source, step.out)
-        step.source.norms[1] = source.norms[1]
-        step.out.copy_(self.state["estimate"].add_(step.out))
+        yield Packed(self.wire, source, step.out if step.wants_result else None)
+        torch.stack([gradient.norms[0], source.norms[1]], out=step.source.norms)
+        if step.wants_result:  # If not, it is the receiver that keeps the sum.
+            step.out.copy_(self.state["estimate"].add_(step.out))

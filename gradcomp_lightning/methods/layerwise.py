@@ -10,7 +10,8 @@ from torch import Tensor
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, WireCodec
 from gradcomp_lightning.methods.topk import TopK
-from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, TopKWire, accumulate, settle
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, TopKWire, accumulated
+from gradcomp_lightning.ops.primitives import norms
 
 
 @dataclass(frozen=True)
@@ -71,15 +72,17 @@ class LayerwiseCodec(WireCodec):
         return {name: field if name == "counts" else field._replace(length=None) for name, field in fields.items()}
 
     def run(self, step: Step) -> Rounds:
-        x, counts = accumulate(step.source), None
-        if len(self.layout.sizes) > 1:
-            energies = torch.stack(torch._foreach_norm(self.layout.views(x))).square_().div_(self._sizes)
-            yield Summed("energies", energies)
-            counts = share_out(self.budget, self._sizes, energies.pow(self.sensitivity / 2))
-        payload = self.wire.encode(Source(x), counts=counts)
-        settle(step.source, x.index_fill_(0, self.wire.chunks.positions(payload["indices"], payload["counts"]), 0))
-        del x
-        self.wire.decode((yield Gathered(payload)), step.out)
+        with accumulated(step.source) as source:
+            counts = None
+            if len(self.layout.sizes) > 1:
+                energies = norms(source.values.split(self.layout.sizes)).square_().div_(self._sizes)
+                yield Summed("energies", energies)
+                counts = share_out(self.budget, self._sizes, energies.pow(self.sensitivity / 2))
+            payload = self.wire.encode(source, counts=counts)
+        del source
+        everyone = yield Gathered(payload)
+        if step.wants_result:
+            self.wire.decode(everyone, step.out)
 
     def split(self, payload: Payload) -> list[Payload]:
         return self.wire.split(payload)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.batches import equal_runs
-from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed
+from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, average_at
 from gradcomp_lightning.ops import Field, Layout, Shape, accumulate, mix_seed, settle
 from gradcomp_lightning.ops.hashing import random_words
+from gradcomp_lightning.ops.primitives import floor_divide, put, remainder
 
 
 @dataclass(frozen=True)
@@ -39,38 +40,34 @@ class RandomKCodec(Codec):
     def __init__(self, layout: Layout, k: float) -> None:
         self.layout = layout
         self.runs = [(run, kept_count(k, layout.sizes[run.start])) for run in equal_runs(layout.sizes)]
+        self.lengths = [len(run) * count for run, count in self.runs]
 
     def fields(self) -> dict[str, Field]:
-        return {"values": Field(torch.float32, sum(len(run) * count for run, count in self.runs))}
+        return {"values": Field(torch.float32, sum(self.lengths))}
 
-    def _positions(self, run: range, count: int, seed: Tensor) -> Tensor:
-        size, device = self.layout.sizes[run.start], self.layout.device
-        draws = random_words(mix_seed(seed, run.start), count + len(run))
-        pattern = torch.arange(count, device=device).mul_(size).div_(count, rounding_mode="floor")
-        positions = pattern.add_(draws[:count] % (size // count)) + (draws[count:, None] % size)
-        return positions.remainder_(size)
-
-    def _rows(self, flat: Tensor, run: range) -> Tensor:
-        start, size = self.layout.offsets[run.start], self.layout.sizes[run.start]
-        return flat[start : start + len(run) * size].view(len(run), size)
+    def _positions(self, seed: Tensor) -> Tensor:
+        parts, device = [], self.layout.device
+        for run, count in self.runs:
+            size, start = self.layout.sizes[run.start], self.layout.offsets[run.start]
+            draws = random_words(mix_seed(seed, run.start), count + len(run))
+            pattern = floor_divide(torch.arange(0, count * size, size, device=device), count)
+            pattern.add_(remainder(draws[:count], size // count))
+            starts = torch.arange(start, start + len(run) * size, size, device=device)[:, None]
+            parts.append(remainder(pattern + draws[count:, None] % size, size).add_(starts).view(-1))
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def run(self, step: Step) -> Rounds:
-        x = accumulate(step.source)
-        positions, parts = [], []
-        for run, count in self.runs:
-            rows, chosen = self._rows(x, run), self._positions(run, count, step.shared_seed)
-            part = rows.gather(1, chosen)
-            if step.source.residual is None:
-                part.mul_(rows.shape[1] / count)
-            rows.scatter_add_(1, chosen, -part)
-            positions.append(chosen)
-            parts.append(part.view(-1))
+        positions, x = self._positions(step.shared_seed), accumulate(step.source)
+        values = x.index_select(0, positions)
+        if step.source.residual is None:
+            for (run, count), part in zip(self.runs, values.split(self.lengths), strict=True):
+                part.mul_(self.layout.sizes[run.start] / count)
+            x.index_add_(0, positions, values, alpha=-1)
+        else:
+            put(x, positions, x.new_zeros(()))
         settle(step.source, x)
-        values = torch.cat(parts)
-        del x, rows, parts
-        yield Summed("values", values)
-        step.out.zero_()
-        for (run, _), chosen, part in zip(
-            self.runs, positions, values.split([p.numel() for p in positions]), strict=True
-        ):
-            self._rows(step.out, run).scatter_(1, chosen, part.view(chosen.shape))
+        del x
+        yield from average_at(positions, values, step)
+
+    def replay(self, step: Step) -> Rounds:
+        return average_at(self._positions(step.shared_seed), step.out.new_empty(sum(self.lengths)), step)

@@ -7,18 +7,10 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod
-from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed
-from gradcomp_lightning.ops import (
-    Field,
-    Layout,
-    Shape,
-    Source,
-    TopKWire,
-    accumulate,
-    settle,
-    sketch_add,
-    sketch_estimate,
-)
+from gradcomp_lightning.methods.batches import equal_runs
+from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, Summed, average_at
+from gradcomp_lightning.ops import Field, Layout, Shape, Sketch, Source, TopKWire, accumulate, settle
+from gradcomp_lightning.ops.primitives import put
 
 
 @dataclass(frozen=True)
@@ -49,30 +41,44 @@ class SketchCodec(Codec):
     def __init__(self, layout: Layout, method: Sketching) -> None:
         self.layout, self.rows = layout, method.rows
         sizes = layout.sizes
-        self.counters = [self.rows * max(1, (method.sketch_size or size // 8) // self.rows) for size in sizes]
-        heavy = [min(max(1, int(method.heavy_ratio * c)), n) for c, n in zip(self.counters, sizes, strict=True)]
+        counters = [self.rows * max(1, (method.sketch_size or size // 8) // self.rows) for size in sizes]
+        heavy = [min(max(1, int(method.heavy_ratio * c)), n) for c, n in zip(counters, sizes, strict=True)]
+        self.counters = Layout([(count,) for count in counters], 1, layout.device)
         self.selector = TopKWire(layout, heavy)
 
     def fields(self) -> dict[str, Field]:
-        return {"sketch": Field(torch.float32, sum(self.counters)), "values": Field(torch.float32, self.selector.total)}
+        return {"sketch": Field(torch.float32, self.counters.size), "values": Field(torch.float32, self.selector.total)}
 
-    def _tables(self, sketch: Tensor) -> list[Tensor]:
-        return [part.view(self.rows, -1) for part in sketch.split(self.counters)]
+    def _parts(self, seed: Tensor, counters: Tensor) -> list[tuple[range, Sketch, Tensor]]:
+        """Each run of tensors of one size, their hashes, and their tables in `counters`."""
+        parts = []
+        for run in equal_runs(self.layout.sizes):
+            tables = self.counters.rows(counters, run).unflatten(1, (self.rows, -1))
+            parts.append((run, Sketch(seed, self.layout.sizes[run.start], *tables.shape[1:]), tables))
+        return parts
+
+    def _find_heavy(self, parts: list[tuple[range, Sketch, Tensor]]) -> Tensor:
+        estimates = torch.empty(self.layout.size, dtype=torch.float32, device=self.layout.device)
+        for run, sketch, tables in parts:
+            sketch.estimate(tables, self.layout.rows(estimates, run))
+        return self.selector.select(Source(estimates, estimates, 0.0)).positions
 
     def run(self, step: Step) -> Rounds:
-        x, sizes = accumulate(step.source), self.layout.sizes
-        sketch = x.new_zeros(sum(self.counters))
-        for part, table in zip(x.split(sizes), self._tables(sketch), strict=True):
-            sketch_add(part, table, step.shared_seed)
-        yield Summed("sketch", sketch)
+        x, counters = accumulate(step.source), self.counters.zeros()
+        parts = self._parts(step.shared_seed, counters)
+        for run, sketch, tables in parts:
+            sketch.add(self.layout.rows(x, run), tables)
+        yield Summed("sketch", counters)
 
-        estimates = torch.empty_like(x)
-        for part, table in zip(estimates.split(sizes), self._tables(sketch), strict=True):
-            sketch_estimate(table, step.shared_seed, part)
-        heavy = self.selector.encode(Source(estimates))
-        positions = self.selector.chunks.positions(heavy["indices"], heavy["counts"])
-        values = x[positions]
-        settle(step.source, x.index_fill_(0, positions, 0))
-        del x, estimates, part
-        yield Summed("values", values)
-        step.out.zero_().index_copy_(0, positions, values)
+        positions = self._find_heavy(parts)
+        values = x.index_select(0, positions)
+        put(x, positions, x.new_zeros(()))
+        settle(step.source, x)
+        del x
+        yield from average_at(positions, values, step)
+
+    def replay(self, step: Step) -> Rounds:
+        counters = self.counters.zeros()
+        yield Summed("sketch", counters)
+        positions = self._find_heavy(self._parts(step.shared_seed, counters))
+        yield from average_at(positions, counters.new_empty(positions.shape), step)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from gradcomp_lightning.methods.base import CompressionMethod
-from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, check_fields
-from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, ThresholdWire, accumulate, settle
+from gradcomp_lightning.methods.codec import Codec, Gathered, Packed, Rounds, Site, Step, Summed, check_fields
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, ThresholdWire, accumulated
+from gradcomp_lightning.ops.primitives import norms
 
 _RMS_MULTIPLE = 2.0
 # In a smaller tensor, the counts could cost more than is saved.
@@ -49,28 +52,41 @@ class ThresholdCodec(Codec):
         fields = self.wire.fields().values()
         return sum(f.dtype.itemsize * (total if f.length is None else f.length) for f in fields) >= 4 * self.layout.size
 
-    def run(self, step: Step) -> Rounds:
-        x = accumulate(step.source)
-        if self.threshold is None:
-            norms = torch._foreach_norm(self.layout.views(x))
-            thresholds = torch.stack(torch._foreach_mul(norms, [_RMS_MULTIPLE / n**0.5 for n in self.layout.sizes]))
-        else:
-            thresholds = x.new_full((len(self.layout.sizes),), self.threshold)
-        payload = self.wire.encode_above(Source(x), thresholds)
-        positions = self.wire.chunks.positions(payload["indices"], payload["counts"])
-        settle(step.source, x.index_fill_(0, positions, 0))
-        del x
+    @cached_property
+    def _levels(self) -> Tensor:
+        """Each tensor's threshold, or what its norm is multiplied by to give that."""
+        levels = [_RMS_MULTIPLE / size**0.5 if self.threshold is None else self.threshold for size in self.layout.sizes]
+        return torch.tensor(levels, dtype=torch.float32, device=self.layout.device)
 
-        totals = yield Gathered({"total": positions.new_full((1,), len(positions))})
+    def run(self, step: Step) -> Rounds:
+        with accumulated(step.source) as source:
+            thresholds = self._levels
+            if self.threshold is None:
+                thresholds = norms(source.values.split(self.layout.sizes)).mul_(thresholds)
+            payload = self.wire.encode_above(source, thresholds)
+        del source
+
+        count = len(payload["values"])
+        totals = yield Gathered({"total": step.number.new_full((1,), count)})
         longest = int(totals["total"].max())
         if self._goes_dense(longest):
+            positions = self.wire.chunks.positions(payload["indices"], payload["counts"])
             values = self.layout.zeros().index_copy_(0, positions, payload["values"])
             yield Summed("values", values)
             step.out.copy_(values)
             return
         for name in ("indices", "values"):
-            payload[name] = pad(payload[name], (0, longest - len(positions)))
-        self.wire.decode((yield Gathered(payload)), step.out)
+            payload[name] = pad(payload[name], (0, longest - count))
+        everyone = yield Gathered(payload)
+        if step.wants_result:
+            self.wire.decode(everyone, step.out)
+
+    def replay(self, step: Step) -> Rounds:
+        totals = yield Gathered({"total": step.number})
+        if self._goes_dense(int(totals["total"])):
+            yield Summed("values", step.out)
+        else:
+            yield Packed(self.wire, step.source, step.out)
 
     def check(self, payload: Payload) -> None:
         check_fields({name: payload[name] for name in payload.keys() & {"total"}}, {"total": self.fields()["total"]})

@@ -97,18 +97,17 @@ def assign_bins(source: Source, layout: Layout, bits: int, payload: Payload) -> 
     bins = torch.bucketize(points, (centres[1:] + centres[:-1]) / 2)
     # One look-up finds both: the bin number rides in the low byte of its centre.
     table = centres[bins].view(torch.int32).bitwise_or_(bins.int())
-    origin = centres[0] / cell
+    shifts = (-centres[0] / cell).repeat(layout.align)
     work = tiles.scratch(layout.size, source.device).view(-1, layout.align)
     for rows, x in tiles.encoding(source, layout):
         inverse = rms(x, filled_rows(layout, rows)).mul_(cell).clamp_min_(TINY).reciprocal_()
-        products = work[: len(x)]
-        cells = torch.mul(x, inverse, out=products).sub_(origin).clamp_(0, _CELLS - 1).int()
+        cells = torch.addcmul(shifts, x, inverse, out=work[: len(x)]).clamp_(0, _CELLS - 1).int()
         found = table.index_select(0, cells.view(-1)).view_as(x)
         pack(found.to(torch.uint8), bits, packed[rows])
         levels = found.bitwise_and_(~0xFF).view(torch.float32)
         layout.clear_padding(levels, rows.start * layout.align)
-        weight = torch.linalg.vector_norm(levels, dim=1, keepdim=True).square_().clamp_min_(1e-6)
-        scales[rows] = torch.mul(x, levels, out=products).sum(1, keepdim=True).div_(weight)
+        weight = primitives.row_dots(levels, levels).clamp_min_(1e-6)
+        scales[rows] = primitives.row_dots(x, levels).div_(weight)
         x.addcmul_(levels, scales[rows].float(), value=-1)
 
 

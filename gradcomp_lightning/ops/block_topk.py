@@ -124,12 +124,12 @@ def pick_blocks(source: Source, layout: Layout, unit: Unit, payload: Payload) ->
     last = unit.block - 1
     work = tiles.scratch(layout.size, source.device, torch.int32).view(-1, layout.align)
     countdown = torch.arange(last, -1, -1, dtype=torch.int32, device=source.device).repeat(unit.blocks)
+    # Packing takes many small ops, so it waits until all tiles are done.
+    picks = work.new_empty(len(fields["indices"]), unit.count, unit.blocks, dtype=code_dtype(unit.index_bits))
     for rows, x in tiles.encoding(source, layout):
         keys = torch.bitwise_and(x.view(torch.int32), MAGNITUDE - last, out=work[: len(x)]).bitwise_or_(countdown)
         best = _largest_keys(keys.view(-1, unit.block), unit.count).bitwise_not_().bitwise_and_(last)
-        indices = best.view(len(x), unit.blocks, unit.count).transpose(1, 2).contiguous()
-        positions = unit.positions(indices)
-        pack(indices.flatten(1).to(code_dtype(unit.index_bits)), unit.index_bits, fields["indices"][rows])
+        positions = unit.positions(picks[rows].copy_(best.view(-1, unit.blocks, unit.count).mT))
         values = x.gather(1, positions)
         if unit.grid:
             filled = (positions < layout.filled[rows, None]).sum(1, keepdim=True) if layout.padded else unit.slots
@@ -138,6 +138,7 @@ def pick_blocks(source: Source, layout: Layout, unit: Unit, payload: Payload) ->
         else:
             values.sub_(fields["values"][rows].copy_(values))
         x.scatter_(1, positions, values)
+    pack(picks.flatten(1), unit.index_bits, fields["indices"])
 
 
 @twinned

@@ -56,7 +56,7 @@ class Chunks:
         Each of a tensor's equal stretches gives one entry, from a random place so that no column is favoured.
         """
         sizes = torch.tensor(self.layout.sizes)
-        counts = (3 * sizes.sqrt()).long().minimum(sizes)
+        counts = (3 * sizes.sqrt()).long().maximum(sizes // 256).minimum(sizes)
         firsts = starts_of(counts)
         owners = torch.repeat_interleave(counts)
         places = torch.arange(len(owners)) - firsts[owners]

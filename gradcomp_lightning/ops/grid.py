@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.ops.packing import code_dtype
 
 BITS = {
@@ -69,9 +70,18 @@ def rms(x: Tensor, filled: Tensor | int) -> Tensor:
     return torch.linalg.vector_norm(x, dim=1, keepdim=True).mul_(filled**-0.5)
 
 
+def _peaks(x: Tensor, work: Tensor) -> Tensor:
+    """Each row's largest magnitude. Integers compare faster, because they have no NaN."""
+    return torch.abs(x, out=work).view(torch.int32).amax(1, keepdim=True).view(torch.float32)
+
+
 def _round_up(scales: Tensor, dropped_bits: int) -> Tensor:
     low = (1 << dropped_bits) - 1
     return scales.view(torch.int32).add_(low).bitwise_and_(~low).view(torch.float32)
+
+
+def _signs(codes: Tensor) -> Tensor:
+    return torch.add(codes, codes).sub_(1).view(torch.int8)
 
 
 def _lowest_exponent(grid: Grid, scales: Tensor) -> Tensor:
@@ -80,24 +90,24 @@ def _lowest_exponent(grid: Grid, scales: Tensor) -> Tensor:
 
 
 def _round_natural(grid: Grid, x: Tensor, work: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _round_up(torch.abs(x, out=work).amax(1, keepdim=True), 23)
+    scales = _round_up(_peaks(x, work), 23)
     base = _lowest_exponent(grid, scales)
     work.view(torch.int32).bitwise_and_(_EXPONENT)
     gap = work.clamp_min_((base + 1 << 23).view(torch.float32))
     sent = noise.addcdiv_(x, gap).floor_().clamp_max_(2).mul_(gap)
     x.sub_(sent)
-    signs = torch.bitwise_right_shift(sent.view(torch.int32), 31, out=work.view(torch.int32))
-    levels = sent.abs_().view(torch.int32).bitwise_right_shift_(23).sub_(base).clamp_min_(0)
+    tops = sent.view(torch.int32).bitwise_right_shift_(23).short()
+    signs = tops >> 8
+    levels = tops.bitwise_and_(0xFF).sub_(base.short()).clamp_min_(0)
     return levels.add_(levels).sub_(signs).to(code_dtype(grid.bits)), scales
 
 
 def _round_ternary(grid: Grid, x: Tensor, work: Tensor, filled: Tensor | int) -> tuple[Tensor, Tensor]:
     cutoff = rms(x, filled).mul_(grid.threshold)
     if grid.threshold > 0.99:  # Below 1, the largest entry passes anyway.
-        cutoff.clamp_max_(torch.abs(x, out=work).amax(1, keepdim=True))
+        cutoff.clamp_max_(_peaks(x, work))
     levels = torch.div(x, cutoff.clamp_min_(TINY), rounding_mode="trunc", out=work).clamp_(-1, 1)
-    count = torch.linalg.vector_norm(levels, dim=1, keepdim=True).square_().round_().clamp_min_(1)
-    scales = (levels * x).sum(1, keepdim=True).div_(count).bfloat16().float()
+    scales = primitives.row_dots(levels, x).div_(primitives.row_dots(levels, levels).clamp_min_(1)).bfloat16().float()
     x.addcmul_(levels, scales, value=-1)
     return levels.to(torch.int8).add_(1).view(torch.uint8), scales
 
@@ -115,10 +125,11 @@ def round_rows(
         assert noise is not None
         return _round_natural(grid, x, work, noise)
     if grid.kind == "sign":
-        scales = torch.abs(x, out=work).sum(1, keepdim=True).div_(filled).bfloat16().float()
-        codes = torch.ge(x, 0, out=work)
-        x.add_(scales).addcmul_(codes, scales, value=-2)
-        return codes.to(torch.int8).view(torch.uint8), scales
+        codes = primitives.not_negative(x)
+        signs = work.copy_(_signs(codes))
+        scales = primitives.row_dots(x, signs).abs_().div_(filled).bfloat16().float()
+        x.addcmul_(signs, scales, value=-1)
+        return codes, scales
 
     middle = grid.middle
     if grid.kind == "bell":
@@ -126,7 +137,7 @@ def round_rows(
         if grid.needs_cap(x.shape[1]):
             scales.clamp_max_(torch.abs(x, out=work).sum(1, keepdim=True).mul_(3 / filled))
     else:
-        scales = torch.abs(x, out=work).amax(1, keepdim=True).div_(middle)
+        scales = _peaks(x, work).div_(middle)
     scales = _round_up(scales, 16) if grid.random else scales.bfloat16().float()
     inverse = scales.clamp_min(TINY).reciprocal_()
     if noise is not None:
@@ -137,7 +148,9 @@ def round_rows(
         levels = torch.mul(x, inverse, out=work)
         levels = levels.round_() if grid.keeps_zeros else levels.floor_()
     below = math.ceil(middle)
-    codes = levels.clamp_(-below, math.floor(middle)).to(torch.int8).view(torch.uint8).add_(below)
+    if grid.kind != "nearest" or grid.bits == 8:  # With fewer levels, rounding the scale cannot add half of one.
+        levels.clamp_(-below, math.floor(middle))
+    codes = levels.to(torch.int8).view(torch.uint8).add_(below)
     x.addcmul_(levels if grid.keeps_zeros else levels.add_(0.5), scales, value=-1)
     return codes, scales
 
@@ -152,4 +165,7 @@ def restore_rows(grid: Grid, codes: Tensor, scales: Tensor, out: Tensor) -> Tens
         out.clamp_max_(scales)
         levels.bitwise_or_(signs)
         return out
-    return out.copy_(codes).sub_(grid.middle).mul_(scales * 2 if grid.kind == "sign" else scales)
+    if grid.keeps_zeros:
+        return out.copy_(codes.sub(int(grid.middle)).view(torch.int8)).mul_(scales)
+    halves = torch.add(codes, codes).sub_(int(2 * grid.middle)).view(torch.int8)
+    return out.copy_(halves).mul_(scales if grid.kind == "sign" else scales / 2)

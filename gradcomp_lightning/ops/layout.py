@@ -35,6 +35,12 @@ class Layout:
         places = zip(self.offsets, self.sizes, self.shapes, strict=True)
         return [flat[offset : offset + size].view(shape) for offset, size, shape in places]
 
+    def rows(self, flat: Tensor, run: range) -> Tensor:
+        """The tensors `run`, which are of one size, as the rows of a view of `flat`."""
+        size = self.sizes[run.start]
+        start = flat.storage_offset() + self.offsets[run.start]
+        return flat.as_strided((len(run), size), (round_up(size, self.align), 1), start)
+
     @cached_property
     def filled(self) -> Tensor:
         """How many of every `align` entries are not padding, as int16."""

@@ -8,6 +8,7 @@ filled with zeros.
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -48,7 +49,9 @@ def _squeeze(codes: Tensor, width: int) -> Tensor:
     group = 8 // width
     if codes.shape[1] % group:
         codes = pad(codes, (0, -codes.shape[1] % group))
-    words = codes.view(-1).view(_WORDS[width]).view(len(codes), -1)
+    if width == 1 and codes.is_cpu:
+        return torch.from_numpy(np.packbits(codes.numpy(), bitorder="little").reshape(codes.shape[0], -1))
+    words = codes.view(-1).view(_WORDS[width]).view(codes.shape[0], -1)
     top = 8 * (group - 1)
     return words.mul_(sum(1 << top - i * (8 - width) for i in range(group))).bitwise_right_shift_(top)
 
@@ -57,12 +60,14 @@ def _spread(packed: Tensor, width: int) -> Tensor:
     """Give each code a byte of its own, by halving the distance that codes move in each round."""
     if width == 8:
         return packed
+    if width == 1 and packed.is_cpu:
+        return torch.from_numpy(np.unpackbits(packed.numpy(), bitorder="little").reshape(packed.shape[0], -1))
     words = packed.to(_WORDS[width], memory_format=torch.contiguous_format)
     group = step = 8 // width
     while step := step // 2:
         mask = sum((1 << step * width) - 1 << 8 * byte for byte in range(0, group, step))
         words.bitwise_or_(words << step * (8 - width)).bitwise_and_(mask)
-    return words.view(-1).view(torch.uint8).view(len(packed), -1)
+    return words.view(-1).view(torch.uint8).view(packed.shape[0], -1)
 
 
 def pack(codes: Tensor, bits: int, out: Tensor) -> None:

@@ -1,8 +1,48 @@
 """Array operations that NumPy does several times faster than torch on the CPU. Other devices take torch's."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def energy(values: Tensor) -> Tensor | float:
+    """The sum of the squares of flat fp32 `values`: a number on the CPU, where reading it costs nothing."""
+    if not values.is_cpu:
+        return torch.dot(values, values)
+    array = values.detach().numpy()
+    return float(np.vdot(array, array))  # Unlike np.dot, it does not warn of an overflow.
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's norm, in fp32. The tensors share a device."""
+    if all(t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for t in tensors):
+        return torch.tensor([energy(tensor) for tensor in tensors], dtype=torch.float32).sqrt_()
+    wide = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return torch.stack(torch._foreach_norm(list(tensors), dtype=wide)).float()
+
+
+def row_dots(left: Tensor, right: Tensor) -> Tensor:
+    """A column with the dot product of each pair of rows."""
+    if left.is_cpu:
+        return torch.from_numpy(np.matmul(left.numpy()[:, None], right.numpy()[:, :, None])[:, 0])
+    return (left * right).sum(1, keepdim=True)
+
+
+def not_negative(values: Tensor) -> Tensor:
+    """Ones and zeros, as uint8."""
+    flags = torch.from_numpy(values.numpy() >= 0) if values.is_cpu else values >= 0
+    return flags.view(torch.uint8)
+
+
+def floor_divide(values: Tensor, divisor: int) -> Tensor:
+    return torch.from_numpy(values.numpy() // divisor) if values.is_cpu else values // divisor
+
+
+def remainder(values: Tensor, divisor: int) -> Tensor:
+    return floor_divide(values, divisor).mul_(-divisor).add_(values) if values.is_cpu else values % divisor
 
 
 def sort(values: Tensor) -> Tensor:
@@ -15,11 +55,36 @@ def repeat(values: Tensor, counts: Tensor) -> Tensor:
     return values.repeat_interleave(counts)
 
 
-def where_greater(values: Tensor, limits: Tensor) -> Tensor:
-    """The positions at which flat `values` exceed `limits`."""
-    if values.is_cpu:
-        return torch.from_numpy(np.flatnonzero(values.numpy() > limits.numpy()))
-    return (values > limits).nonzero().view(-1)
+def put(target: Tensor, positions: Tensor, values: Tensor) -> None:
+    """Write `values`, or one value, to distinct `positions` of flat fp32 `target`."""
+    if target.is_cpu:
+        target.numpy()[positions.numpy()] = values.numpy()
+    else:
+        target.index_put_((positions,), values)
+
+
+def without(places: Tensor, *arrays: Tensor) -> list[Tensor]:
+    """Flat arrays of one length, with the entries at `places` left out."""
+    kept = arrays[0].new_ones(arrays[0].shape, dtype=torch.bool)
+    if not kept.is_cpu:
+        return [array[kept.index_fill_(0, places, False)] for array in arrays]
+    kept.numpy()[places.numpy()] = False
+    return [torch.from_numpy(array.numpy()[kept.numpy()]) for array in arrays]
+
+
+def where_greater(values: Tensor, bounds: Sequence[int], limits: Sequence[int]) -> Tensor:
+    """The positions at which `values[bounds[i] : bounds[i + 1]]` exceed `limits[i]`. The runs cover all values."""
+    if not values.is_cpu:
+        return (values > repeat(values.new_tensor(limits), torch.tensor(bounds).diff().to(values.device))).nonzero()[:, 0]
+    array, size = values.numpy(), bounds[-1]
+    flags = np.empty(size + size // 8, bool)
+    for (start, stop), limit in zip(itertools.pairwise(bounds), limits, strict=True):
+        np.greater(array[start:stop], limit, flags[start:stop])
+    count = np.count_nonzero(flags[:size])
+    # Up to a tenth of flags set, NumPy skips from one to the next, which is slower than its scan from a 28th on.
+    extra = size // 8 if size // 28 < count <= size // 10 else 0
+    flags[size : size + extra] = True
+    return torch.from_numpy(flags[: size + extra].nonzero()[0][:count])
 
 
 def largest(values: Tensor, count: int) -> Tensor:

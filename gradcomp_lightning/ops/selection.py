@@ -1,5 +1,6 @@
 """Pick entries of x by magnitude and take them out of the residual."""
 
+import bisect
 from typing import NamedTuple
 
 import torch
@@ -31,75 +32,112 @@ def _keys(values: Tensor) -> Tensor:
     return values.view(torch.int32) & MAGNITUDE
 
 
-def _filter(x: Tensor, edges: Tensor, limits: Tensor) -> Tensor:
-    """The positions whose key exceeds the limit of their stretch; stretch i runs from `edges[i]` to `edges[i + 1]`."""
-    spans = list(tiles.spans(len(x), x.device))
-    bounds = torch.tensor(spans, device=x.device)
-    firsts = (torch.searchsorted(edges, bounds[:, 0].contiguous(), right=True) - 1).tolist()
-    lasts = torch.searchsorted(edges, bounds[:, 1].contiguous()).tolist()
-    work = tiles.scratch(len(x), x.device, torch.int32)
-    words = x.view(torch.int32)
-    found = []
-    for (start, stop), first, last in zip(spans, firsts, lasts, strict=True):
-        keys = torch.bitwise_and(words[start:stop], MAGNITUDE, out=work[: stop - start])
-        limit = limits[first:last]
-        if last > first + 1:
-            limit = primitives.repeat(limit, edges[first : last + 1].clamp(start, stop).diff())
-        found.append(primitives.where_greater(keys, limit).add_(start))
-    return torch.cat(found)
+def _extract(x: Tensor, edges: list[int], limits: list[int]) -> tuple[Tensor, Tensor]:
+    """The positions and values of the entries whose key exceeds their stretch's limit. In `x` they become zero.
+
+    Stretch i runs from `edges[i]` to `edges[i + 1]`.
+    """
+    work, zero = tiles.scratch(edges[-1], x.device), x.new_zeros(())
+    positions, values = [], []
+    for start, stop in tiles.spans(edges[-1], x.device):
+        first, last = bisect.bisect_right(edges, start), bisect.bisect_left(edges, stop)
+        tile, bounds = x[start:stop], [0, *(edge - start for edge in edges[first:last]), stop - start]
+        keys = torch.abs(tile, out=work[: stop - start]).view(torch.int32)
+        found = primitives.where_greater(keys, bounds, limits[first - 1 : last])
+        values.append(tile.index_select(0, found))
+        primitives.put(tile, found, zero)
+        positions.append(found.add_(start))
+    return torch.cat(positions), torch.cat(values)
 
 
-def _ranks(x: Tensor, positions: Tensor) -> Tensor:
+def _ranks(values: Tensor) -> Tensor:
     """Distinct numbers that ascend as magnitudes descend, the earlier of two equal entries first.
 
-    The low half of each is the entry's place in `positions`.
+    The low half of each is the entry's place in `values`.
     """
-    keys = _keys(x.index_select(0, positions))
-    return torch.arange(len(keys), device=x.device).add_(keys.bitwise_xor_(MAGNITUDE), alpha=1 << 32)
+    keys = _keys(values).bitwise_xor_(MAGNITUDE)
+    return torch.arange(len(keys), device=keys.device).add_(keys, alpha=1 << 32)
 
 
-def _candidates(x: Tensor, chunks: Chunks, counts: Tensor) -> Tensor:
-    """Positions that include each tensor's `counts` largest entries, and at least one: those down to a sampled pivot.
+class _Sample:
+    """Estimates, from a fixed sample of x, where each tensor's `counts` largest entries end."""
 
-    Entries that tie with the pivot count only up to its position, so ties do not swell the result.
+    def __init__(self, x: Tensor, chunks: Chunks, counts: Tensor) -> None:
+        self._positions, self._bounds = chunks.sample
+        self._values = x.index_select(0, self._positions)
+        self._ranks, self._sizes = _ranks(self._values), self._bounds.diff()
+        expected = counts * self._sizes / chunks.table.edges.diff()
+        margin = 4 * expected.sqrt() + 3
+        self.too_deep, self.too_shallow = (expected + margin).long(), (expected - margin).long()
+
+    def pivots(self, depths: Tensor) -> tuple[Tensor, Tensor]:
+        """The position and key of each tensor's sampled entry at this depth. Past the sample's end the key is -1."""
+        places = primitives.nth_smallest(self._ranks, self._bounds, depths.minimum(self._sizes - 1)) & 0xFFFFFFFF
+        return self._positions[places], _keys(self._values[places]).masked_fill_(depths >= self._sizes, -1)
+
+
+def _candidates(x: Tensor, edges: Tensor, counts: Tensor, sample: _Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """Extract each tensor's entries down to a sampled pivot: its `counts` largest, some more, and at least one.
+
+    Returns their positions, their values, and the bounds of each tensor's run. Entries that tie with the pivot count
+    only up to its position, so ties do not swell the result.
     """
-    edges, (sample, bounds) = chunks.table.edges, chunks.sample
-    sizes, ranks = bounds.diff(), _ranks(x, sample)
-    expected = counts * sizes / edges.diff()
-    depth = (expected + 4 * expected.sqrt() + 3).long()
+    depths = sample.too_deep
     while True:
-        pivots = sample[primitives.nth_smallest(ranks, bounds, depth.minimum(sizes - 1)) & 0xFFFFFFFF]
-        keys = _keys(x[pivots]).masked_fill_(depth >= sizes, -1)
+        pivots, keys = sample.pivots(depths)
         stretches = torch.cat([torch.stack([edges[:-1], pivots + 1], 1).view(-1), edges[-1:]])
-        positions = _filter(x, stretches, torch.stack([keys - 1, keys], 1).view(-1))
-        short = torch.searchsorted(positions, edges).diff() < counts
+        positions, values = _extract(x, stretches.tolist(), torch.stack([keys - 1, keys], 1).view(-1).tolist())
+        runs = torch.searchsorted(positions, edges)
+        short = runs.diff() < counts
         if not short.any():
-            return positions
-        depth = torch.where(short, 4 * depth, depth)
+            return positions, values, runs
+        primitives.put(x, positions, values)
+        depths = torch.where(short, 4 * depths, depths)
 
 
-def _take(source: Source, x: Tensor, chunks: Chunks, positions: Tensor) -> Selection:
-    values = x.index_select(0, positions)
-    settle(source, x.index_fill_(0, positions, 0))
+def _surplus(values: Tensor, runs: Tensor, counts: Tensor) -> Tensor:
+    """The places of the values that are not among the `counts[i]` largest of run i. No run is empty."""
+    ranks = _ranks(values)
+    limits = primitives.nth_smallest(ranks, runs, (counts - 1).clamp_min(0)).masked_fill_(counts == 0, -1)
+    return primitives.where_greater(ranks, runs.tolist(), limits.tolist())
+
+
+def _surplus_below_pivot(values: Tensor, runs: Tensor, counts: Tensor, sample: _Sample) -> Tensor:
+    """Like `_surplus`, but it saves ranking the values above a second pivot, if those are many and all wanted."""
+    if 3 * sample.too_shallow.sum() > sample.too_deep.sum():
+        limits = sample.pivots(sample.too_shallow.clamp_min(0))[1].bitwise_not_()
+        doubtful = primitives.where_greater(_keys(values).neg_(), runs.tolist(), limits.tolist())
+        bounds = torch.searchsorted(doubtful, runs)
+        wanted = counts - runs.diff() + bounds.diff()
+        if (wanted >= 0).all() and bounds.diff().all():
+            return doubtful.index_select(0, _surplus(values.index_select(0, doubtful), bounds, wanted))
+    return _surplus(values, runs, counts)
+
+
+def _selection(chunks: Chunks, positions: Tensor, values: Tensor) -> Selection:
     starts = chunks.table.starts
     counts = torch.searchsorted(positions, starts).diff()
-    return Selection(positions, values, (positions - primitives.repeat(starts[:-1], counts)).short(), counts.short())
+    # Both wrap around alike.
+    indices = positions.short().sub_(primitives.repeat(starts[:-1].short(), counts))
+    return Selection(positions, values, indices, counts.short())
 
 
 @twinned
 def select_largest(source: Source, chunks: Chunks, counts: Tensor, total: int) -> Selection:
     """The `counts[i]` largest entries of tensor i, `total` in all. The earlier of two equal magnitudes wins."""
     x = accumulate(source)
-    positions = _candidates(x, chunks, counts)
-    bounds = torch.searchsorted(positions, chunks.table.edges)
-    ranks = _ranks(x, positions)
-    limits = (primitives.nth_smallest(ranks, bounds, (counts - 1).clamp_min(0)) + 1).masked_fill_(counts == 0, 0)
-    chosen = primitives.where_greater(primitives.repeat(limits, bounds.diff()), ranks)
-    return _take(source, x, chunks, positions.index_select(0, chosen))
+    sample = _Sample(x, chunks, counts)
+    positions, values, runs = _candidates(x, chunks.table.edges, counts, sample)
+    surplus = _surplus_below_pivot(values, runs, counts, sample)
+    primitives.put(x, positions.index_select(0, surplus), values.index_select(0, surplus))
+    settle(source, x)
+    return _selection(chunks, *primitives.without(surplus, positions, values))
 
 
 @twinned
 def select_above(source: Source, chunks: Chunks, limits: Tensor) -> Selection:
     """The entries of tensor i whose key exceeds `limits[i]`."""
     x = accumulate(source)
-    return _take(source, x, chunks, _filter(x, chunks.table.edges, limits))
+    positions, values = _extract(x, [*chunks.layout.offsets, chunks.layout.size], limits.tolist())
+    settle(source, x)
+    return _selection(chunks, positions, values)

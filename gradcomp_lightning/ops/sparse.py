@@ -11,7 +11,7 @@ from gradcomp_lightning.ops.backend import twinned
 from gradcomp_lightning.ops.chunks import Chunks, starts_of
 from gradcomp_lightning.ops.layout import Layout
 from gradcomp_lightning.ops.quantized import QuantizedWire
-from gradcomp_lightning.ops.selection import select_above, select_largest
+from gradcomp_lightning.ops.selection import Selection, select_above, select_largest
 from gradcomp_lightning.ops.values import value_dtype, value_grid
 from gradcomp_lightning.ops.wire import Field, Payload, Source, Wire
 
@@ -90,15 +90,16 @@ class TopKWire(SparseWire):
             fields.update(self.quantizer.fields())
         return fields
 
-    def encode(self, source: Source, seed: Tensor | None = None, counts: Tensor | None = None) -> Payload:
+    def select(self, source: Source, counts: Tensor | None = None) -> Selection:
         """`counts`, int64 on the device, shares out the same total in another way. Each must fit its tensor."""
         if counts is not None and counts.is_cpu:
             sizes = self.chunks.table.edges.diff()
             if counts.shape != sizes.shape or counts.sum() != self.total or ((counts < 0) | (counts > sizes)).any():
                 raise ValueError(f"Top-k needs counts that fit their tensors and add up to {self.total}.")
-        chosen = select_largest(
-            source, self.chunks, self._counts if counts is None else counts.contiguous(), self.total
-        )
+        return select_largest(source, self.chunks, self._counts if counts is None else counts.contiguous(), self.total)
+
+    def encode(self, source: Source, seed: Tensor | None = None, counts: Tensor | None = None) -> Payload:
+        chosen = self.select(source, counts)
         payload = {"indices": chosen.indices, "counts": chosen.counts}
         if self.quantizer:
             errors = pad(chosen.values, (0, self.quantizer.layout.size - self.total))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.ops.layout import Layout
 from gradcomp_lightning.ops.wire import Source
 
@@ -36,23 +37,20 @@ def load(source: Source, start: int, x: Tensor) -> Tensor | float:
     else:
         residual = x if source.residual.dtype == x.dtype else x.copy_(source.residual[start : start + x.numel()])
         torch.add(values, residual, alpha=source.decay, out=x)
-    energy = torch.dot(x, x)
-    if not x.is_cpu:
+    energy = primitives.energy(x)
+    if isinstance(energy, Tensor):
         x.masked_fill_(~energy.isfinite(), 0)
-        return energy
-    if not math.isfinite(number := energy.item()):
+    elif not math.isfinite(energy):
         x.zero_()
-    return number
+    return energy
 
 
 def store(source: Source, start: int, x: Tensor) -> Tensor | float:
     """Write `x` to the residual from `start` on, unless it lies there already. Return its squared norm."""
-    if source.residual is not None:
-        residual = source.residual[start : start + x.numel()]
-        if residual.data_ptr() != x.data_ptr():
-            residual.copy_(x)
-    energy = torch.dot(x, x)
-    return energy.item() if x.is_cpu else energy
+    residual = source.residual
+    if residual is not None and residual.data_ptr() + start * residual.itemsize != x.data_ptr():
+        residual[start : start + x.numel()] = x
+    return primitives.energy(x)
 
 
 def record(source: Source, index: int, energy: Tensor | float) -> None:

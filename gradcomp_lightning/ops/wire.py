@@ -23,8 +23,9 @@ class Field(NamedTuple):
 class Source:
     """The vector x = values + decay * residual that an encoder works on.
 
-    An encoder never writes `values`. It overwrites `residual` with x minus what its payload decodes to (zero on
-    padding), and `norms` with the sums of squares of x and of that difference.
+    An encoder overwrites `residual` with x minus what its payload decodes to (zero on padding), and `norms` with the
+    sums of squares of x and of that difference. It writes `values` only if they are the `residual` too, which
+    with a `decay` of 0 makes it work in place.
 
     Where x holds a non-finite value, or its squares overflow, `norms[0]` becomes non-finite and the encoder takes the
     surrounding part of x as zero: payload and residual always stay finite.
@@ -35,6 +36,8 @@ class Source:
     residual: Tensor | None = None
     """Flat and contiguous; fp32 or bf16."""
     decay: float = 1.0
+    loaded: bool = False
+    """Whether it works in place on values that are known to be finite. `norms[0]` may then be left unset."""
     norms: Tensor = field(init=False)
 
     def __post_init__(self) -> None:

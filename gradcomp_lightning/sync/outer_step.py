@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.sync.spectrum import flatten_spectra, is_matrix
 
 _FLATTENED_LR = 2.5
@@ -39,13 +40,13 @@ class OuterStep:
             return proposals, None
         with torch.autocast(changes[0].device.type, enabled=False):
             flatten_spectra(pairs)
-        return proposals, _norms([proposal for _, proposal in pairs])
+        return proposals, primitives.norms([proposal for _, proposal in pairs])
 
     def apply(self, means: list[Tensor], norms: Tensor | None, velocity: list[Tensor]) -> None:
         """Turn the mean proposals into the step, in place. `norms` has a row per rank. The momentum is Nesterov's."""
         if norms is not None:
             matrices = list(filter(self._flattens, means))
-            shrinkage = norms.square().mean(0).sqrt() / _norms(matrices).clamp_min(1e-30)
+            shrinkage = norms.square().mean(0).sqrt() / primitives.norms(matrices).clamp_min(1e-30)
             # Unrelated changes shrink by the root of their number. More than that is the codec's doing.
             torch._foreach_mul_(matrices, shrinkage.clamp_max(len(norms) ** 0.5).unbind())
         if velocity:
@@ -55,7 +56,3 @@ class OuterStep:
         # A vector has no other direction to lengthen.
         if lengthened := list(filter(is_matrix, means)) if self.flatten else means:
             torch._foreach_mul_(lengthened, self.lr)
-
-
-def _norms(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors)).float()

@@ -1,24 +1,24 @@
 import pytest
 import torch
 
-from gradcomp_lightning.ops import Layout, mix_seed, sketch_add, sketch_estimate, tiles
+from gradcomp_lightning.ops import Layout, Sketch, mix_seed, tiles
 from gradcomp_lightning.ops.hashing import random_words
 from tests.ops.cases import vector
 
 
 def sketch(x, rows, columns, seed=0):
     table = x.new_zeros(rows, columns)
-    sketch_add(x, table, torch.tensor(seed, device=x.device))
+    Sketch(torch.tensor(seed, device=x.device), len(x), rows, columns).add(x[None], table[None])
     return table
 
 
 def estimate(table, size, seed=0):
     out = table.new_empty(size)
-    sketch_estimate(table, torch.tensor(seed, device=table.device), out)
+    Sketch(torch.tensor(seed, device=table.device), size, *table.shape).estimate(table[None], out[None])
     return out
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 7), (2, 16), (3, 1), (4, 9), (5, 13), (3, 100)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 7), (2, 16), (3, 1), (4, 9), (5, 13), (6, 5), (7, 11), (3, 100)])
 def test_sketch_is_a_count_sketch(rows, columns, device, monkeypatch):
     monkeypatch.setattr(tiles, "CPU_TILE", 64)
     x = vector(Layout([(60,)], 1, device))
@@ -28,6 +28,18 @@ def test_sketch_is_a_count_sketch(rows, columns, device, monkeypatch):
     table = sketch(x, rows, columns)
     torch.testing.assert_close(table, matrix @ x)
     torch.testing.assert_close(estimate(table, 60), torch.einsum("rcn,rc->rn", matrix, table).quantile(0.5, 0))
+
+
+@pytest.mark.parametrize("tile", [16, 64, 400, 4096])
+def test_vectors_in_one_batch_are_sketched_as_they_are_alone(tile, device, monkeypatch):
+    x = vector(Layout([(7 * 60,)], 1, device)).view(7, 60)
+    expected = torch.stack([sketch(row, 3, 9) for row in x])
+    estimates = torch.stack([estimate(table, 60) for table in expected])
+    monkeypatch.setattr(tiles, "CPU_TILE", tile)
+    hashes, tables = Sketch(torch.tensor(0, device=device), 60, 3, 9), torch.zeros_like(expected)
+    hashes.add(x, tables)
+    hashes.estimate(tables, x)
+    torch.testing.assert_close((tables, x), (expected, estimates))
 
 
 def test_a_row_is_unbiased_with_the_textbook_variance(device):

@@ -29,10 +29,12 @@ def test_topk_is_exact(kind, fraction, device, monkeypatch):
     assert torch.equal(decode(wire, payload), expected_topk(wire.layout, x, wire.counts))
 
 
-def test_topk_is_exact_when_the_sample_misleads(device):
-    wire = topk(None, SHAPES, device, 0.1)
+@pytest.mark.parametrize("factor", [100, 1, 0.01])
+@pytest.mark.parametrize("fraction", [0.07, 0.5])
+def test_topk_is_exact_when_the_sample_misleads(factor, fraction, device):
+    wire = topk(None, SHAPES, device, fraction)
     x = vector(wire.layout)
-    x[wire.chunks.sample[0]] *= 100
+    x[wire.chunks.sample[0]] *= factor
     assert torch.equal(decode(wire, encode(wire, x)[0]), expected_topk(wire.layout, x, wire.counts))
 
 
