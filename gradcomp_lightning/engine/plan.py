@@ -13,7 +13,7 @@ from gradcomp_lightning.methods import CompressionMethod
 _GROUPS = 3
 # Entries per group: fewer would be all overhead; more would cost memory and overlap with backward.
 # A GPU pays for every launch, so its groups are larger.
-_SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**19, 2**22, 2**23
+_SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**19, 2**22, 2**25
 
 
 def plan_groups(

@@ -113,6 +113,8 @@ class Codec(ABC):
     """The kinds of `create_state` that are equal on all ranks. The engine checks that they stay so."""
     sends_changes: bool = False
     """Whether the result is the sum of what `replay` gives for all steps so far."""
+    splits: bool = False
+    """Whether it has `split`. A `whole_model` method's codec must."""
 
     @abstractmethod
     def fields(self) -> dict[str, Field]:
@@ -140,7 +142,7 @@ class Codec(ABC):
         check_finite(payload)
 
     def split(self, payload: Payload) -> list[Payload]:
-        """Each tensor's own payload. Only the codec of a `whole_model` method needs this."""
+        """Each tensor's own payload, which a codec for that tensor alone can replay."""
         raise NotImplementedError
 
 
@@ -163,6 +165,7 @@ class WireCodec(Codec):
 
     def __init__(self, wire: Wire, random: bool = False) -> None:
         self.wire, self.layout, self.keeps_zeros, self.random = wire, wire.layout, wire.keeps_zeros, random
+        self.splits = wire.splits
 
     def fields(self) -> dict[str, Field]:
         return self.wire.fields()
@@ -177,3 +180,6 @@ class WireCodec(Codec):
     def check(self, payload: Payload) -> None:
         check_fields(payload, self.fields())
         self.wire.check(payload)
+
+    def split(self, payload: Payload) -> list[Payload]:
+        return self.wire.split(payload)

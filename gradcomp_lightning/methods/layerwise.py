@@ -10,7 +10,7 @@ from torch import Tensor
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Codec, Gathered, Rounds, Site, Step, Summed, WireCodec
 from gradcomp_lightning.methods.topk import TopK
-from gradcomp_lightning.ops import Field, Layout, Payload, Shape, TopKWire, accumulated
+from gradcomp_lightning.ops import Field, Layout, Shape, TopKWire, accumulated
 from gradcomp_lightning.ops.primitives import norms
 
 
@@ -83,6 +83,3 @@ class LayerwiseCodec(WireCodec):
         everyone = yield Gathered(payload)
         if step.wants_result:
             self.wire.decode(everyone, step.out)
-
-    def split(self, payload: Payload) -> list[Payload]:
-        return self.wire.split(payload)

@@ -11,19 +11,13 @@ from gradcomp_lightning.methods.base import CompressionMethod
 from gradcomp_lightning.methods.batches import equal_runs
 from gradcomp_lightning.methods.codec import Codec, Packed, Rounds, Site, Step, Summed
 from gradcomp_lightning.methods.quantization import Quantization
-from gradcomp_lightning.ops import (
-    Field,
-    Layout,
-    QuantizedWire,
-    Shape,
-    Source,
-    round_up,
-    settle,
-)
+from gradcomp_lightning.ops import Field, Layout, Payload, QuantizedWire, Shape, Source, round_up, settle
 from gradcomp_lightning.ops.values import value_grid
+from gradcomp_lightning.ops.wire import split_evenly
 from gradcomp_lightning.settings import one_of
 
 _BLOCK = 128
+_TRACE = 1e-30
 
 
 @dataclass(frozen=True)
@@ -56,38 +50,46 @@ def _as_matrix(shape: Shape) -> tuple[int, int]:
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
-def orthonormalize(vectors: Tensor) -> Tensor:
-    """An orthonormal basis of each matrix's rows, by Cholesky QR: three batched calls and no host sync.
+class Matrices:
+    """The matrices of a layout, with each run of equal ones as a batch."""
+
+    def __init__(self, layout: Layout, runs: Sequence[range], shapes: Sequence[Shape]) -> None:
+        self.layout = layout
+        self._places = []
+        for run in runs:
+            rows, columns = shapes[run.start]
+            strides = (round_up(rows * columns, layout.align), columns, 1)
+            self._places.append(((len(run), rows, columns), strides, layout.offsets[run.start]))
+
+    def batches(self, flat: Tensor) -> list[Tensor]:
+        start = flat.storage_offset()
+        return [flat.as_strided(shape, strides, start + offset) for shape, strides, offset in self._places]
+
+
+def orthonormalize(batches: list[Tensor]) -> None:
+    """Replace each matrix's rows with an orthonormal basis of them, by Cholesky QR: no host sync, and one
+    factorization for all matrices of a rank.
 
     The shift turns a direction that the rows hardly span into a short vector instead of a failure. Columns of zeros
     stay zero. fp64 keeps the result independent of torch's reduced-precision matmul settings.
     """
-    vectors = vectors.double()
-    gram = vectors @ vectors.mT
-    gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-9).add_(1e-100)
-    lower = torch.linalg.cholesky_ex(gram).L
-    identity = torch.eye(lower.shape[1], dtype=lower.dtype, device=lower.device)
-    return (torch.linalg.solve_triangular(lower, identity, upper=False) @ vectors).float()
+    for rank in dict.fromkeys(batch.shape[1] for batch in batches):
+        alike = [batch for batch in batches if batch.shape[1] == rank]
+        wide = [batch.double() for batch in alike]
+        grams = torch.cat([torch.bmm(vectors, vectors.mT) for vectors in wide])
+        grams.diagonal(dim1=1, dim2=2).mul_(1 + 1e-9).add_(1e-100)
+        identity = torch.eye(rank, dtype=grams.dtype, device=grams.device)
+        inverses = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(grams).L, identity, upper=False)
+        for batch, inverse, vectors in zip(alike, inverses.split([v.shape[0] for v in wide]), wide, strict=True):
+            batch.copy_(torch.bmm(inverse, vectors))
 
 
-def _batches(layout: Layout, flat: Tensor, runs: Sequence[range], shapes: Sequence[Shape]) -> list[Tensor]:
-    """Each run of equal matrices in `flat` as one 3-D view."""
-    batches = []
-    for run in runs:
-        rows, columns = shapes[run.start]
-        strides = (round_up(rows * columns, layout.align), columns, 1)
-        batches.append(
-            flat.as_strided((len(run), rows, columns), strides, flat.storage_offset() + layout.offsets[run.start])
-        )
-    return batches
-
-
-class Factor:
+class Factor(Matrices):
     """One factor of every matrix, each stored as (rank, length), so that a block lies along one direction."""
 
     def __init__(self, name: str, shapes: list[Shape], runs: list[range], bits: int | None, device: torch.device):
-        self.name, self.runs = name, runs
-        self.layout = Layout(shapes, _BLOCK if bits else 1, device)
+        super().__init__(Layout(shapes, _BLOCK if bits else 1, device), runs, shapes)
+        self.name = name
         grid = value_grid(bits)
         self.wire = QuantizedWire(self.layout, grid) if grid else None
 
@@ -96,25 +98,28 @@ class Factor:
             return {self.name: Field(torch.float32, self.layout.size)}
         return {f"{self.name}_{name}": field for name, field in self.wire.fields().items()}
 
-    def batches(self, flat: Tensor) -> list[Tensor]:
-        return _batches(self.layout, flat, self.runs, self.layout.shapes)
-
     def average(self, source: Source, out: Tensor) -> Rounds:
         if self.wire is None:
             yield Summed(self.name, out.copy_(source.values))
         else:
             yield Packed(self.wire, source, out, prefix=f"{self.name}_")
 
+    def split(self, payload: Payload) -> list[Payload]:
+        return split_evenly({name: payload[name] for name in self.fields()}, self.layout)
+
 
 class LowRankCodec(Codec):
     """Round one averages P = X Q for the last step's Q; round two averages Q = X' P for the orthonormalized P."""
 
+    splits = True
+
     def __init__(self, layout: Layout, method: PowerSGD, seed: int) -> None:
         self.layout, self.seed = layout, seed
-        self.matrices: list[Shape] = [_as_matrix(shape) for shape in layout.shapes]
-        self.runs = equal_runs(self.matrices)
+        shapes: list[Shape] = [_as_matrix(shape) for shape in layout.shapes]
+        runs = equal_runs(shapes)
+        self.matrices = Matrices(layout, runs, shapes)
         self.p, self.q = (
-            Factor(name, [(method.rank_for(*m), m[side]) for m in self.matrices], self.runs, method.bits, layout.device)
+            Factor(name, [(method.rank_for(*shape), shape[side]) for shape in shapes], runs, method.bits, layout.device)
             for side, name in enumerate("pq")
         )
         self.keeps_zeros = self.p.wire is None or self.p.wire.keeps_zeros
@@ -127,36 +132,37 @@ class LowRankCodec(Codec):
         generator = torch.Generator().manual_seed(self.seed)
         for view in self.q.layout.views(self.start):
             view.copy_(torch.randn(view.shape, generator=generator))
+        self._starts = self.q.batches(self.start)
         return {"q": self.start}
 
     def split_state(self, buffer: Tensor) -> list[Tensor]:
         return self.q.layout.views(buffer)
 
-    def _matrices(self, flat: Tensor) -> list[Tensor]:
-        return _batches(self.layout, flat, self.runs, self.matrices)
+    def split(self, payload: Payload) -> list[Payload]:
+        return [p | q for p, q in zip(self.p.split(payload), self.q.split(payload), strict=True)]
 
     def run(self, step: Step) -> Rounds:
-        x = step.load()
-        matrices, starts = self._matrices(x), self.q.batches(self.start)
-        p = self.p.layout.zeros()
-        for matrix, start, out in zip(matrices, starts, self.p.batches(p), strict=True):
-            torch.bmm(orthonormalize(start), matrix.mT, out=out)
+        x, p = step.load(), self.p.layout.zeros()
+        matrices, bases = self.matrices.batches(x), self.p.batches(p)
+        orthonormalize(self._starts)
+        for matrix, start, out in zip(matrices, self._starts, bases, strict=True):
+            torch.bmm(start, matrix.mT, out=out)
         yield from self.p.average(Source(p), p)
 
-        bases = [orthonormalize(batch) for batch in self.p.batches(p)]
-        del p, out
+        orthonormalize(bases)
         own, unsent, q = (self.q.layout.zeros() for _ in range(3))
-        for matrix, basis, out in zip(matrices, bases, self.q.batches(own), strict=True):
+        shares = self.q.batches(own)
+        for matrix, basis, out in zip(matrices, bases, shares, strict=True):
             torch.bmm(basis, matrix, out=out)
         yield from self.q.average(Source(own, unsent), q)
 
         # Each rank subtracts its own rounded share. Subtracting the mean would let the residuals drift apart.
-        for matrix, basis, share in zip(matrices, bases, self.q.batches(own.sub_(unsent)), strict=True):
+        own.sub_(unsent)
+        for matrix, basis, share in zip(matrices, bases, shares, strict=True):
             matrix.baddbmm_(basis.mT, share, alpha=-1)
         settle(step.source, x)
-        for start, mean in zip(starts, self.q.batches(q), strict=True):
-            # A direction of zeros would stay zero for ever.
-            torch.where(mean.abs().amax(2, keepdim=True) > 0, mean, start, out=start)
+        # Without a trace of the old start, a direction of zeros would stay zero for ever.
+        torch.add(q, self.start, alpha=_TRACE, out=self.start)
         if step.wants_result:
             self._expand(bases, q, step.out)
 
@@ -164,8 +170,9 @@ class LowRankCodec(Codec):
         p, q = self.p.layout.zeros(), self.q.layout.zeros()
         yield from self.p.average(Source(p), p)
         yield from self.q.average(Source(q), q)
-        self._expand([orthonormalize(batch) for batch in self.p.batches(p)], q, step.out)
+        orthonormalize(bases := self.p.batches(p))
+        self._expand(bases, q, step.out)
 
     def _expand(self, bases: list[Tensor], q: Tensor, out: Tensor) -> None:
-        for basis, mean, matrix in zip(bases, self.q.batches(q), self._matrices(out), strict=True):
+        for basis, mean, matrix in zip(bases, self.q.batches(q), self.matrices.batches(out), strict=True):
             torch.bmm(basis.mT, mean, out=matrix)

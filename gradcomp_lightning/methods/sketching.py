@@ -61,7 +61,7 @@ class SketchCodec(Codec):
         estimates = torch.empty(self.layout.size, dtype=torch.float32, device=self.layout.device)
         for run, sketch, tables in parts:
             sketch.estimate(tables, self.layout.rows(estimates, run))
-        return self.selector.select(Source(estimates, estimates, 0.0)).positions
+        return self.selector.select(Source(estimates, estimates, 0.0, loaded=True)).positions
 
     def run(self, step: Step) -> Rounds:
         x, counters = accumulate(step.source), self.counters.zeros()

@@ -77,10 +77,17 @@ def dequantize(out: Tensor, layout: Layout, grid: Grid, payloads: Payload) -> No
     scales = payloads["scales"].float().unsqueeze(2)
     ranks, blocks, _ = scales.shape
     packed = payloads["codes"].unflatten(1, (blocks, -1))
-    work = tiles.scratch(layout.size, out.device).view(-1, layout.align)
+    # The payloads of a small vector are decoded several at a time, which saves ops.
+    batch = min(max(tiles.tile_size(out.device) // layout.size, 1), ranks)
+    work = tiles.scratch(batch * layout.size, out.device).view(-1, layout.align)
     for rows, total in tiles.decoding(out, layout, ranks):
-        for rank in range(ranks):
-            codes = unpack(packed[rank, rows], layout.align, grid.bits)
-            values = restore_rows(grid, codes, scales[rank, rows], work[: len(total)] if rank else total)
-            if rank:
-                total.add_(values)
+        for first in range(0, ranks, batch):
+            chosen = slice(first, first + batch), rows
+            codes = unpack(packed[chosen].flatten(0, 1), layout.align, grid.bits)
+            room = total if first == 0 and batch == 1 else work[: codes.shape[0]]
+            values = restore_rows(grid, codes, scales[chosen].flatten(0, 1), room)
+            for rank, part in enumerate(values.view(-1, *total.shape).unbind(), first):
+                if rank:
+                    total.add_(part)
+                elif room is not total:
+                    total.copy_(part)

@@ -47,8 +47,12 @@ class SparseWire(Wire):
         if (self.chunks.positions(indices, counts).diff() <= 0).any():
             raise ValueError("The payload's indices repeat or are out of order.")
 
+    @property
+    def splits(self) -> bool:
+        return "values" in self.fields()
+
     def split(self, payload: Payload) -> list[Payload]:
-        """Each tensor's own payload, as views. Reads the counts on the host."""
+        """Reads the counts on the host."""
         if "values" not in payload:
             raise ValueError("Quantized values share their scales between tensors, so the payload cannot be split.")
         lengths = starts_of(payload["counts"])[self.chunks.table.firsts].diff().tolist()

@@ -60,6 +60,14 @@ def check_finite(payload: Payload) -> None:
             raise ValueError(f"The payload's {name} are not all finite.")
 
 
+def split_evenly(payload: Payload, layout: Layout) -> list[Payload]:
+    """Each tensor's part, as views, of a payload whose fields give every `layout.align` entries an equal share."""
+    units = [-(-size // layout.align) for size in layout.sizes]
+    shares = (len(field) * layout.align // layout.size for field in payload.values())
+    parts = (field.split([n * share for n in units]) for field, share in zip(payload.values(), shares, strict=True))
+    return [dict(zip(payload, fields, strict=True)) for fields in zip(*parts, strict=True)]
+
+
 class Wire(ABC):
     """A payload format for flat vectors of one layout. Building one allocates nothing of the vector's size."""
 
@@ -96,6 +104,15 @@ class Wire(ABC):
     def check(self, payload: Payload) -> None:
         """Raise ValueError if a payload with the right fields is inconsistent or points outside the vector."""
         check_finite(payload)
+
+    @property
+    def splits(self) -> bool:
+        """Whether a payload is made of the payloads that its tensors would have alone."""
+        return self.unit is not None
+
+    def split(self, payload: Payload) -> list[Payload]:
+        """Each tensor's own payload, as views."""
+        return split_evenly(payload, self.layout)
 
     def resized(self, size: int) -> "Wire":
         """The same format for an unpadded vector of `size` entries, a multiple of `unit`."""
