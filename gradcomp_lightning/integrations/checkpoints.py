@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gradcomp_lightning.engine.state import State, mean_state, outline, with_residuals
+from gradcomp_lightning.integrations.interruptions import InterruptionMixin
 from gradcomp_lightning.integrations.processing_callback import ProcessingCallbackMixin
+from gradcomp_lightning.integrations.state_folders import SUFFIX, delete_folders
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
 
 CHECKPOINT_VERSION = 1
 KEY = "gradcomp"
-SUFFIX = ".gradcomp"
 
 
 def _from_all_ranks(value: Any) -> list[Any]:
@@ -37,11 +38,10 @@ def _resolve(path: str) -> str:
     return path if "://" in path else os.path.realpath(path)  # last.ckpt may be a link.
 
 
-class CheckpointMixin:
+class CheckpointMixin(InterruptionMixin):
     """Goes before a Lightning strategy in the bases. It needs `self.sync`: None, or an object with a state dict.
 
-    A checkpoint's `KEY` holds either all ranks' states or the name of a folder beside it, `<checkpoint>.gradcomp/<id>`,
-    with a file per rank. Each save has a new id, so a crash while overwriting a checkpoint leaves the old one whole.
+    A checkpoint's `KEY` holds either all ranks' states or the name of a folder beside it, with a file per rank.
     """
 
     max_inline_bytes = 2**28
@@ -51,7 +51,6 @@ class CheckpointMixin:
 
     sync: Any
     # Provided by the strategy.
-    lightning_module: Any
     checkpoint_io: Any
     global_rank: int
     world_size: int
@@ -60,35 +59,10 @@ class CheckpointMixin:
     _run_id = "0"
     _loaded_path = ""
     _saved_paths: frozenset[str] = frozenset()
-    _saved_alone = _exception_handled = False
 
     def setup(self, trainer: Any) -> None:
-        self._exception_handled = False
-        super().setup(trainer)  # type: ignore[misc]
+        super().setup(trainer)
         self._run_id = _from_all_ranks(str(time.time_ns()))[0]
-
-    # Callbacks save after an exception, on ranks that the others will never meet again in a collective.
-
-    def _handling_exception(self) -> bool:
-        trainer = self.lightning_module and self.lightning_module._trainer
-        return bool(trainer and trainer.interrupted and not self._exception_handled)
-
-    def on_exception(self, exception: BaseException) -> None:
-        self._exception_handled = True
-        super().on_exception(exception)  # type: ignore[misc]
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        alone, self._saved_alone = self._saved_alone and args == ("Trainer.save_checkpoint",), False
-        if not alone and not self._handling_exception():
-            super().barrier(*args, **kwargs)  # type: ignore[misc]
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return obj if self._handling_exception() else super().broadcast(obj, src)  # type: ignore[misc]
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._handling_exception():
-            return decision
-        return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
 
     def _own_callbacks(self) -> list[Any]:
         """Those whose state differs by rank under local steps."""
@@ -132,7 +106,9 @@ class CheckpointMixin:
         if not interrupted:
             self._saved_paths |= {path}
         if writes:
-            self._delete_earlier_folders(path, kept)
+            # While a checkpoint is written in the background, the file on disk is still the previous one.
+            pending = any(base.__name__ == "AsyncCheckpointIO" for base in type(self.checkpoint_io).__mro__)
+            delete_folders(path, kept, keep_latest_other=pending)
 
     def _save_together(self, own: State, path: str) -> State:
         nbytes = sum(leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor))
@@ -154,27 +130,10 @@ class CheckpointMixin:
             raise OSError(message)
         return {"folder": folder}
 
-    def _delete_earlier_folders(self, path: str, kept: str | None) -> None:
-        filesystem, root = url_to_fs(path + SUFFIX)
-        filesystem.invalidate_cache()
-        if not filesystem.exists(root):
-            return
-        folders = sorted(folder.rstrip("/") for folder in filesystem.ls(root, detail=False))
-        earlier = [folder for folder in folders if posixpath.basename(folder) != posixpath.basename(kept or "")]
-        if any(base.__name__ == "AsyncCheckpointIO" for base in type(self.checkpoint_io).__mro__):
-            earlier = earlier[:-1]  # The file on disk is still the previous one.
-        for folder in [root] if earlier == folders else earlier:
-            try:
-                filesystem.rm(folder, recursive=True)
-            except FileNotFoundError:  # After an exception, two ranks may both get here.
-                continue
-
     def remove_checkpoint(self, filepath: Any) -> None:
         super().remove_checkpoint(filepath)  # type: ignore[misc]
         if self.global_rank == 0:
-            filesystem, root = url_to_fs(os.fspath(filepath) + SUFFIX)
-            if filesystem.exists(root):
-                filesystem.rm(root, recursive=True)
+            delete_folders(os.fspath(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)  # type: ignore[misc]

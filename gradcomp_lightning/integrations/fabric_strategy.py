@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from fsspec.core import url_to_fs
 from torch import nn
 from torch.optim import Optimizer
 
 from gradcomp_lightning.config import ConfigLike, resolve_config
-from gradcomp_lightning.integrations.checkpoints import KEY, SUFFIX
+from gradcomp_lightning.integrations.checkpoints import KEY
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
+from gradcomp_lightning.integrations.state_folders import SUFFIX, delete_folders
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
 
@@ -63,16 +63,12 @@ class FabricStrategyMixin:
                 advice = "To save the compression state too, pass the optimizer itself, not its state_dict()."
                 announce(advice, self.global_rank)
             return super().save_checkpoint(path, state, *args, **kwargs)  # type: ignore[misc]
-        # Each save has its own folder, so a crash while overwriting a checkpoint leaves the old one whole.
-        root, name = f"{path}{SUFFIX}", self.broadcast(str(time.time_ns()))
-        save_rank_state(self.compression.state_dict(), f"{root}/{name}", self.global_rank, self.world_size)
+        name = self.broadcast(str(time.time_ns()))
+        save_rank_state(self.compression.state_dict(), f"{path}{SUFFIX}/{name}", self.global_rank, self.world_size)
         self.barrier()
         super().save_checkpoint(path, {**state, KEY: name}, *args, **kwargs)  # type: ignore[misc]
         if self.global_rank == 0:
-            filesystem, root = url_to_fs(root)
-            for folder in filesystem.ls(root, detail=False):
-                if not folder.rstrip("/").endswith(name):
-                    filesystem.rm(folder, recursive=True)
+            delete_folders(str(path), name)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(path, state, *args, **kwargs)  # type: ignore[misc]

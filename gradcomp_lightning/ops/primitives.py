@@ -75,7 +75,9 @@ def without(places: Tensor, *arrays: Tensor) -> list[Tensor]:
 def where_greater(values: Tensor, bounds: Sequence[int], limits: Sequence[int]) -> Tensor:
     """The positions at which `values[bounds[i] : bounds[i + 1]]` exceed `limits[i]`. The runs cover all values."""
     if not values.is_cpu:
-        return (values > repeat(values.new_tensor(limits), torch.tensor(bounds).diff().to(values.device))).nonzero()[:, 0]
+        return (values > repeat(values.new_tensor(limits), torch.tensor(bounds).diff().to(values.device))).nonzero()[
+            :, 0
+        ]
     array, size = values.numpy(), bounds[-1]
     flags = np.empty(size + size // 8, bool)
     for (start, stop), limit in zip(itertools.pairwise(bounds), limits, strict=True):

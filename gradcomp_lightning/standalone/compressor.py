@@ -1,24 +1,24 @@
 """The engine with no process group: tensors in, payloads out."""
 
+import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradcomp_lightning.config import ConfigLike, resolve_config
-from gradcomp_lightning.engine import CompressionStats, Engine, Meter, Slot
-from gradcomp_lightning.engine.group import CompressedGroup, Scratch
+from gradcomp_lightning.engine import CompressionStats, Engine, Meter
+from gradcomp_lightning.engine.group import CompressedGroup
 from gradcomp_lightning.engine.live_rows import pack_flags
-from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version, load_state, save_state
-from gradcomp_lightning.log import announce
+from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version
 from gradcomp_lightning.methods import NoCompression
-from gradcomp_lightning.ops import Payload
+from gradcomp_lightning.ops import Payload, primitives
 from gradcomp_lightning.standalone.compressed import LIVE_ROWS, CompressedGradient, CompressionMetadata
 from gradcomp_lightning.standalone.container import check_gradient
+from gradcomp_lightning.standalone.pool import Batch, EnginePool
 from gradcomp_lightning.standalone.receiver import Receiver
 from gradcomp_lightning.standalone.tape import Recorder
 
@@ -37,11 +37,9 @@ class GradientCompressor:
                 "Local steps and 'auto' need a model and several ranks, and GradientCompressor has neither."
             )
         self._meter, self._recorder, self._receiver = Meter(), Recorder(), Receiver()
-        self._scratch: dict[torch.device, Scratch] = {}
-        self._engines: dict[str, Engine] = {}
-        self._stored: dict[str, Any] = {}
-        """Saved state, by name, of the tensors that have no engine at present."""
+        self._pool = EnginePool(self.config, self._recorder, self._meter)
         self._calls: Counter[str] = Counter()
+        self._error_sum = 0.0
 
     def compress(self, gradient: Tensor, name: str = "gradient") -> CompressedGradient:
         """Compress one tensor, which is left unchanged. Its residual is kept under `name`."""
@@ -53,90 +51,60 @@ class GradientCompressor:
         """One step for a whole model. Gradients that are None are left out."""
         given = dict(named_gradients)
         self.config.check_overrides(given)
-        gradients = {name: check_gradient(gradient) for name, gradient in given.items() if gradient is not None}
-        batches: dict[object, dict[str, Tensor]] = {}
-        for name, gradient in gradients.items():
-            self._check_shape(name, gradient)
-            method = self.config.method_for(name)
-            together = method.whole_model and method.for_tensor(tuple(gradient.shape), gradient.dtype) is not None
-            batches.setdefault((method, gradient.device) if together else name, {})[name] = gradient
-        packed = {name: one for batch in batches.values() for name, one in self._compress(batch).items()}
-        return {name: packed[name] for name in gradients}
+        return self._compress({name: check_gradient(tensor) for name, tensor in given.items() if tensor is not None})
 
     def decompress(self, packed: CompressedGradient) -> Tensor:
         """The tensor that `packed` stands for, in its original shape and dtype, on the device of its data."""
         return self._receiver.decode(packed)
 
-    def _check_shape(self, name: str, gradient: Tensor) -> None:
-        engine = self._engines.get(name)
-        if engine is not None and (known := engine.slots[name].shape) != gradient.shape:
-            raise ValueError(
-                f"{name!r} had the shape {known} and now has {tuple(gradient.shape)}. Give each tensor its own name, "
-                "or call reset_error_feedback()."
-            )
-
-    def _engine_for(self, gradients: dict[str, Tensor]) -> Engine:
-        slots = {name: Slot(name, tuple(gradient.shape), gradient.dtype) for name, gradient in gradients.items()}
-        device = next(iter(gradients.values())).device
-        engine = self._engines.get(next(iter(slots)))
-        if engine is not None and engine.slots == slots and engine.device == device:
-            return engine
-        for name, gradient in gradients.items():
-            self._check_shape(name, gradient)
-        for old in {self._engines[name] for name in slots if name in self._engines}:
-            self._stored.update(save_state([old])["tensors"])
-            for name in old.slots:
-                del self._engines[name]
-        scratch = self._scratch.setdefault(device, Scratch(device))
-        engine = Engine(list(slots.values()), self.config, device, self._recorder, self._meter, scratch)
-        if stored := {name: self._stored.pop(name) for name in slots if name in self._stored}:  # noqa: SIM102
-            if note := load_state([engine], {"version": STATE_VERSION, "tensors": stored}):
-                announce(note)
-        self._engines.update(dict.fromkeys(slots, engine))
-        return engine
-
-    def _compress(self, gradients: dict[str, Tensor]) -> dict[str, CompressedGradient]:
-        engine = self._engine_for(gradients)
-        self._calls.update(gradients.keys())
-        norms = {name: _norm(gradient) for name, gradient in gradients.items()}
-        nbytes = sum(gradient.nbytes for gradient in gradients.values())
-        self._meter.count(0, nbytes, 0)
-        if not all(map(math.isfinite, norms.values())):
-            # Dense, so that the receiver sees the overflow and the state does not.
-            self._meter.count(len(gradients), 0, nbytes)
-            return {name: _dense(name, g, g.reshape(-1).clone(), norms[name]) for name, g in gradients.items()}
-
-        number = int(engine.steps) - self.config.warmup_steps
-        step = engine.begin()
-        step.submit(gradients, outs={})
-        step.finish()
-        self._meter.steps += 1
-        tape, self._recorder.tape = self._recorder.tape, {}
-        (group,) = engine.groups
-        if not isinstance(group, CompressedGroup) or not step.compressed:
-            parts = tape["values"].split([gradients[name].numel() for name in group.names])
-            return {n: _dense(n, gradients[n], part, norms[n]) for n, part in zip(group.names, parts, strict=True)}
-
-        alone = len(gradients) == 1
+    def _compress(self, gradients: Batch) -> dict[str, CompressedGradient]:
         packed = {}
-        for name, data in zip(group.names, [tape] if alone else group.codec.split(tape), strict=True):
-            gradient = gradients[name]
-            if name in engine.live_rows.watched and not (live := engine.live_rows.flags[name]).all():
-                data[LIVE_ROWS] = pack_flags(live)
-                self._meter.count(0, 0, data[LIVE_ROWS].nbytes)
-            if alone:
-                error = float(group.norms[1]) ** 0.5
-            elif name in engine.residuals:
-                error = _norm(engine.residuals[name])
-            else:
-                error = max(norms[name] ** 2 - _norm(data["values"]) ** 2, 0.0) ** 0.5
-            metadata = _metadata(gradient, data, error, norms[name])
-            shape, seed = tuple(gradient.shape), group.site.seed
-            packed[name] = CompressedGradient(group.method, data, shape, metadata, gradient.dtype, name, seed, number)
-        return packed
+        for batch in self._pool.batches(gradients):
+            norms = dict(zip(batch, primitives.norms(list(batch.values())).tolist(), strict=True))
+            self._meter.count(0, sum(gradient.nbytes for gradient in batch.values()), 0)
+            for name in [name for name, norm in norms.items() if not math.isfinite(norm)]:
+                # Dense, so that the receiver sees the overflow and the state does not.
+                gradient = batch.pop(name)
+                packed[name] = _dense(name, gradient, gradient.reshape(-1).clone(), norms[name])
+                self._meter.count(1, 0, gradient.nbytes)
+            if batch:
+                packed.update({one.name: one for one in self._step(batch, norms)})
+        self._calls.update(gradients.keys())
+        self._error_sum += sum(one.metadata.error_norm for one in packed.values())
+        return {name: packed[name] for name in gradients}
+
+    def _step(self, batch: Batch, norms: dict[str, float]) -> Iterator[CompressedGradient]:
+        engine = self._pool.engine_for(batch)
+        number, step, tapes = int(engine.steps) - self.config.warmup_steps, engine.begin(), []
+        for group in engine.groups:
+            step.submit({name: batch[name] for name in group.names}, outs={})
+            tapes.append(self._recorder.take())
+        step.finish()
+
+        for group, tape in zip(engine.groups, tapes, strict=True):
+            if not isinstance(group, CompressedGroup) or not step.compressed:
+                parts = tape["values"].split([batch[name].numel() for name in group.names])
+                yield from (_dense(n, batch[n], part, norms[n]) for n, part in zip(group.names, parts, strict=True))
+                continue
+            payloads = [tape] if len(group.names) == 1 else group.codec.split(tape)
+            for name, data, error in zip(group.names, payloads, _errors(group, payloads, norms), strict=True):
+                gradient, data = batch[name], data | self._live_rows(engine, name)
+                metadata, shape = _metadata(gradient, data, error, norms[name]), tuple(gradient.shape)
+                yield CompressedGradient(
+                    group.method, data, shape, metadata, gradient.dtype, name, group.site.seed, number
+                )
+
+    def _live_rows(self, engine: Engine, name: str) -> Payload:
+        if name not in engine.live_rows.watched or (live := engine.live_rows.flags[name]).all():
+            return {}
+        flags = pack_flags(live)
+        self._meter.count(0, 0, flags.nbytes)
+        return {LIVE_ROWS: flags}
 
     def get_stats(self) -> CompressionStats:
-        return self._meter.stats()
+        """Totals. `avg_error_norm` is the mean over the tensors compressed."""
+        stats = self._meter.stats()
+        return dataclasses.replace(stats, avg_error_norm=self._error_sum / max(stats.total_compressions, 1))
 
     def step_count(self) -> int:
         """The most times that any one name was compressed."""
@@ -144,32 +112,31 @@ class GradientCompressor:
 
     def reset_error_feedback(self) -> None:
         """Forget every residual and all other state of the methods. Counts, stats and the warm-up go on."""
-        for name, entry in self._tensor_states().items():
-            self._stored[name] = {**entry, "steps": min(entry["steps"], self.config.warmup_steps), "state": {}}
-        self._engines.clear()
-
-    def _tensor_states(self) -> dict[str, Any]:
-        return {**self._stored, **save_state(list(dict.fromkeys(self._engines.values())))["tensors"]}
+        states, warmup = self._pool.states().items(), self.config.warmup_steps
+        self._pool.load({name: {**entry, "steps": min(entry["steps"], warmup), "state": {}} for name, entry in states})
 
     def state_dict(self) -> State:
         """CPU copies of the state. They load with `weights_only=True`."""
         totals = self._receiver.totals.items()
         received = {name: {"step": step, "total": total.to("cpu", copy=True)} for name, (step, total) in totals}
-        tensors = self._tensor_states()
+        tensors = self._pool.states()
         return {"version": STATE_VERSION, "tensors": tensors, "calls": dict(self._calls), "received": received}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state)
-        self._engines.clear()
-        self._stored = dict(state.get("tensors", {}))
+        self._pool.load(state.get("tensors", {}))
         self._calls = Counter(state.get("calls", {}))
         self._receiver.totals = {name: (at["step"], at["total"]) for name, at in state.get("received", {}).items()}
 
 
-def _norm(tensor: Tensor) -> float:
-    if tensor.dtype == torch.float32 and tensor.is_contiguous():
-        return float(torch.dot(tensor.view(-1), tensor.view(-1))) ** 0.5  # several times faster on the CPU
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+def _errors(group: CompressedGroup, payloads: list[Payload], norms: dict[str, float]) -> list[float]:
+    """The norm of what each tensor left unsent."""
+    if len(payloads) == 1:
+        return [float(group.norms[1]) ** 0.5]
+    if group.residuals:
+        return primitives.norms(list(group.residuals.values())).tolist()
+    sent = primitives.norms([payload["values"] for payload in payloads]).tolist()
+    return [max(norms[name] ** 2 - norm**2, 0.0) ** 0.5 for name, norm in zip(group.names, sent, strict=True)]
 
 
 def _metadata(gradient: Tensor, data: Payload, error: float, norm: float) -> CompressionMetadata:

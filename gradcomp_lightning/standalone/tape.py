@@ -10,6 +10,11 @@ class Recorder(Exchange):
         super().__init__()
         self.tape: Payload = {}
 
+    def take(self) -> Payload:
+        """What was written since the last call."""
+        tape, self.tape = self.tape, {}
+        return tape
+
     def average(self, message: Summed) -> Waits[None]:
         self.tape[message.name] = message.tensor.clone()
         return super().average(message)

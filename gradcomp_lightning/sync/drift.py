@@ -13,7 +13,7 @@ from gradcomp_lightning.engine.device import Later
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.agreement import gather_equal
 from gradcomp_lightning.sync.local_steps import LocalSteps
-from gradcomp_lightning.sync.mode import Mode, Replica, broadcast
+from gradcomp_lightning.sync.mode import Averager, Holding, broadcast
 
 # In backward passes. The early check catches a resume that left the ranks unequal.
 FIRST_CHECK, CHECK_PERIOD = 10, 1000
@@ -34,15 +34,15 @@ def checksum(tensors: Iterable[Tensor]) -> Tensor:
 class DriftCheck:
     """Compares checksums in one backward pass, and repairs in the next, so that the host never waits for a GPU."""
 
-    def __init__(self, replica: Replica, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, replica: Holding, parameters: Mapping[str, Tensor]) -> None:
         self._replica, self._parameters = replica, parameters
         self._drifted: Later | None = None
         self.repairs = 0
 
     @torch.no_grad()
-    def before_pass(self, mode: Mode, optimizers: list[Optimizer], joined: bool = False) -> None:
+    def before_pass(self, mode: Averager, optimizers: list[Optimizer], joined: bool = False) -> None:
         """`joined`: this rank has run out of inputs under `join()`, so its weights are out of date."""
-        if isinstance(mode, LocalSteps) and mode.about_to_part and self._replica.ddp._join_config.enable:
+        if isinstance(mode, LocalSteps) and mode.about_to_part and mode.replica.ddp._join_config.enable:
             # The weights are about to become the agreed ones, on the ranks that have joined too.
             absent = gather_equal(torch.tensor([int(joined)], device=self._replica.device), self._replica.group)
             if absent.any():
@@ -52,7 +52,7 @@ class DriftCheck:
             self._repair(mode, optimizers)
 
     @torch.no_grad()
-    def after_pass(self, mode: Mode, joined: bool) -> None:
+    def after_pass(self, mode: Averager, joined: bool) -> None:
         group, meter = self._replica.group, self._replica.meter
         if group.size() > 1 and (meter.steps == FIRST_CHECK or meter.steps % CHECK_PERIOD == 0):
             weights = _agreed(mode) or {name: parameter.data for name, parameter in self._parameters.items()}
@@ -61,7 +61,7 @@ class DriftCheck:
             meter.count(0, 0, 16 * (group.size() - 1))
             self._drifted = Later((sums != sums[0]).any() & ~absent.any())
 
-    def _repair(self, mode: Mode, optimizers: list[Optimizer]) -> None:
+    def _repair(self, mode: Averager, optimizers: list[Optimizer]) -> None:
         if agreed := _agreed(mode):
             for name, weight in agreed.items():
                 before = weight.clone()
@@ -91,12 +91,12 @@ class DriftCheck:
         broadcast(tensors, self._replica, source)
 
 
-def _agreed(mode: Mode) -> Mapping[str, Tensor]:
+def _agreed(mode: Averager) -> Mapping[str, Tensor]:
     """The agreed weights, if the parameters themselves are meant to differ."""
     return mode.agreed.weights if isinstance(mode, LocalSteps) and mode.agreed.apart else {}
 
 
-def _shared_state(mode: Mode) -> list[Tensor]:
+def _shared_state(mode: Averager) -> list[Tensor]:
     groups = [group for engine in mode.engines for group in engine.compressed]
     velocities = [v for fragment in mode.fragments for v in fragment.velocity] if isinstance(mode, LocalSteps) else []
     return [*(group.method_state[kind] for group in groups for kind in group.codec.shared_state), *velocities]

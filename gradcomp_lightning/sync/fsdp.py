@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,14 +19,13 @@ from gradcomp_lightning.sync.agreement import check_agreement
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.hybrid_model import HybridModel
-from gradcomp_lightning.sync.mode import Mode, Replica
 from gradcomp_lightning.sync.optimizers import Optimizers
 from gradcomp_lightning.sync.route import Route
 
 
 @dataclasses.dataclass(frozen=True)
 class _Shard:
-    """This rank's part of a replica, in the place of a `Replica`."""
+    """This rank's part of a replica."""
 
     model: HybridModel
     group: dist.ProcessGroup
@@ -63,8 +62,8 @@ class HybridSync(Sync):
         self._nbytes = sum(shard.nbytes for shard in local.values())
         slots = [Slot(name, tuple(shard.shape), shard.dtype) for name, shard in local.items()]
         self.engines = [Engine(slots, config, device, self._route.exchange(self._nbytes), self.meter)]
-        self.replica = cast(Replica, _Shard(sharded, self.group, device, self.meter))
-        self._optimizers = Optimizers(lambda: cast(Mode, self), self._note_step)
+        self.replica = _Shard(sharded, self.group, device, self.meter)
+        self._optimizers = Optimizers(lambda: self, self._note_step)
         self._weights = local
         self.drift = DriftCheck(self.replica, self._weights)
         self._tag = f" (shard {sharded.shards.rank()} of {sharded.shards.size()})"
@@ -87,7 +86,7 @@ class HybridSync(Sync):
             return
         parameters = self._model.parameters
         self._weights.update(self._model.local())
-        self.drift.before_pass(cast(Mode, self), [])
+        self.drift.before_pass(self, [])
         idle = [name for name, parameter in parameters.items() if parameter.grad is None]
         gradients: dict[str, Any] = {
             n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()
@@ -113,7 +112,7 @@ class HybridSync(Sync):
                     parameters[name].grad = gradients[name]
         self.meter.count(0, self._route.plain_bytes(self._nbytes), self._route.plain_bytes(used.nbytes))
         self.meter.steps += 1
-        self.drift.after_pass(cast(Mode, self), joined=False)
+        self.drift.after_pass(self, joined=False)
 
     def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped = True

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,29 @@ from gradcomp_lightning.engine.group import Scratch
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.sync.collectives import ring_bytes
 from gradcomp_lightning.sync.route import Route
+
+
+class Holding(Protocol):
+    """A rank's parameters, or its shards of them, and the group of the ranks that hold the same."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]: ...
+    @property
+    def group(self) -> dist.ProcessGroup: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def meter(self) -> Meter: ...
+
+
+class Averager(Protocol):
+    """What keeps a holding equal across its ranks: a `Mode`, or the sync of a sharded model."""
+
+    config: CompressionConfig
+    engines: list[Engine]
+
+    @property
+    def replica(self) -> Holding: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +58,7 @@ class Replica:
         return self.ddp.process_group
 
 
-def broadcast(tensors: Iterable[Tensor], replica: Replica, source: int = 0) -> None:
+def broadcast(tensors: Iterable[Tensor], replica: Holding, source: int = 0) -> None:
     """Give every rank the tensors of rank `source`, whatever their device and strides."""
     group = replica.group
     for tensor in filter(Tensor.numel, tensors):

@@ -7,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.sync.mode import Mode
+from gradcomp_lightning.sync.mode import Averager
 from gradcomp_lightning.sync.momentum import MomentumTakeover
 
 
@@ -23,7 +23,7 @@ def check_optimizer(optimizer: Optimizer, config: CompressionConfig) -> None:
 class Optimizers:
     """`mode` gives the mode in force. `on_step` is called after each step of any optimizer."""
 
-    def __init__(self, mode: Callable[[], Mode], on_step: Callable[[Optimizer], None]) -> None:
+    def __init__(self, mode: Callable[[], Averager], on_step: Callable[[Optimizer], None]) -> None:
         self._mode, self._on_step = mode, on_step
         self._handles: dict[Optimizer, list[RemovableHandle]] = {}
         self.attached: list[Optimizer] = []

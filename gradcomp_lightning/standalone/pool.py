@@ -1,0 +1,90 @@
+"""The engines of a compressor. Tensors come and go by name, and their state follows them from engine to engine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine import Engine, Meter, Slot
+from gradcomp_lightning.engine.exchange import Exchange
+from gradcomp_lightning.engine.group import Scratch
+from gradcomp_lightning.engine.state import STATE_VERSION, load_state, save_state
+from gradcomp_lightning.log import announce
+from gradcomp_lightning.methods import CompressionMethod
+from gradcomp_lightning.methods.codec import Site
+
+Batch = dict[str, Tensor]
+
+
+class EnginePool:
+    def __init__(self, config: CompressionConfig, exchange: Exchange, meter: Meter) -> None:
+        self._config, self._exchange, self._meter = config, exchange, meter
+        self._scratch: dict[torch.device, Scratch] = {}
+        self._engines: dict[str, Engine] = {}
+        self._stored: dict[str, Any] = {}
+        """Saved state, by name, of the tensors that have no engine at present."""
+        self._routes: dict[Slot, tuple[CompressionMethod | None, bool]] = {}
+
+    def _route(self, slot: Slot) -> tuple[CompressionMethod | None, bool]:
+        """The tensor's method, and whether its payload and error can be told apart from others' in one batch."""
+        if slot not in self._routes:
+            method = self._config.method_for(slot.name).for_tensor(slot.shape, slot.dtype)
+            separable = method is None or (
+                self._config.decay_for(method) > 0 and method.codec([slot.shape], Site()).splits
+            )
+            self._routes[slot] = method, separable
+        return self._routes[slot]
+
+    def batches(self, gradients: Batch) -> list[Batch]:
+        """Sort tensors into those that can take a step together.
+
+        Rebuilding an engine copies its state, so tensors that have once been apart stay apart, if their method allows.
+        """
+        batches: dict[object, Batch] = {}
+        for name, gradient in gradients.items():
+            engine, slot = self._engines.get(name), _slot(name, gradient)
+            if engine is not None and (known := engine.slots[name].shape) != slot.shape:
+                raise ValueError(
+                    f"{name!r} had the shape {known} and now has {slot.shape}. Give each tensor its own name, or call "
+                    "reset_error_feedback()."
+                )
+            method, separable = self._route(slot)
+            key: object = name
+            if method is not None and method.whole_model:
+                key = method, gradient.device
+            elif separable:
+                key = method, gradient.device, slot.dtype, engine or self._stored.get(name, {}).get("steps", 0)
+            batches.setdefault(key, {})[name] = gradient
+        return list(batches.values())
+
+    def engine_for(self, batch: Batch) -> Engine:
+        slots = {name: _slot(name, gradient) for name, gradient in batch.items()}
+        device = next(iter(batch.values())).device
+        engine = self._engines.get(next(iter(slots)))
+        if engine is not None and engine.slots == slots and engine.device == device:
+            return engine
+        for old in {self._engines[name] for name in slots if name in self._engines}:
+            self._stored.update(save_state([old])["tensors"])
+            for name in old.slots:
+                del self._engines[name]
+        scratch = self._scratch.setdefault(device, Scratch(device))
+        engine = Engine(list(slots.values()), self._config, device, self._exchange, self._meter, scratch)
+        stored = {name: self._stored.pop(name) for name in slots if name in self._stored}
+        if stored and (note := load_state([engine], {"version": STATE_VERSION, "tensors": stored})):
+            announce(note)
+        self._engines.update(dict.fromkeys(slots, engine))
+        return engine
+
+    def states(self) -> dict[str, Any]:
+        """CPU copies of each tensor's state."""
+        return {**self._stored, **save_state(list(dict.fromkeys(self._engines.values())))["tensors"]}
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        self._engines.clear()
+        self._stored = dict(states)
+
+
+def _slot(name: str, gradient: Tensor) -> Slot:
+    return Slot(name, tuple(gradient.shape), gradient.dtype)
