@@ -3,7 +3,9 @@
     python -m benchmarks.codecs                    # 25 MiB of normal fp32
     python -m benchmarks.codecs --inputs all       # sizes, dtypes, distributions, and many tensors
 
-Times are the best of several steps of the engine, with error feedback and stats, on one CPU thread or on the GPU.
+Times are the best of several steps of the engine, with error feedback and stats, on one CPU thread or on the GPU. Two
+more columns are meant for a GPU: `busy` is the time that it spends on encoding, without the gaps between launches, and
+`compiled` is the textbook version under `torch.compile`.
 """
 
 import argparse
@@ -66,6 +68,13 @@ def best_ms(work: Callable[[], object], seconds: float, warm_up: int = 0) -> flo
     return 1e3 * best
 
 
+def busy_ms(work: Callable[[], object]) -> float:
+    with torch.profiler.profile() as profile:
+        best_ms(work, 0)
+    on_device = [event for event in profile.events() if event.device_type.name.lower() == DEVICE.type]
+    return sum(e.self_cpu_time_total if DEVICE.type == "cpu" else e.self_device_time_total for e in on_device) / 1e3
+
+
 def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds: float) -> dict[str, float]:
     slots = [Slot(name, tuple(gradient.shape), gradient.dtype) for name, gradient in gradients.items()]
     engine, compressor = Engine(slots, resolve_config(spec), DEVICE), GradientCompressor(spec)
@@ -77,26 +86,38 @@ def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds
         transaction.submit(gradients, outs)
         transaction.finish()
 
-    def textbook() -> None:
-        for gradient, residual in zip(gradients.values(), residuals, strict=True):
-            x = gradient + residual
-            torch.sub(x, TEXTBOOK[spec](x), out=residual).norm()
+    def with_feedback(gradient: Tensor, residual: Tensor) -> Tensor:
+        x = gradient + residual
+        return torch.sub(x, TEXTBOOK[spec](x), out=residual).norm()
+
+    def textbook(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], object]:
+        return lambda: list(map(function, gradients.values(), residuals))
 
     work = {
         "encode": (lambda: step({}), 2),
         "both": (lambda: step(outs), 1),
         "compressor": (lambda: [compressor.decompress(p) for p in compressor.compress_all(gradients).values()], 2),
-        "textbook": (textbook, int(DEVICE.type != "cpu")),
+        "textbook": (textbook(with_feedback), int(DEVICE.type != "cpu")),
     }
-    return {column: best_ms(work[column][0], seconds, work[column][1]) for column in columns}
+    if "compiled" in columns:
+        torch.compiler.reset()
+        work["compiled"] = textbook(torch.compile(with_feedback)), 1
+    times = {}
+    for column in columns:
+        function, warm_up = work["encode" if column == "busy" else column]
+        times[column] = best_ms(function, seconds, warm_up)
+        if column == "busy":
+            times[column] = busy_ms(function)
+    return times
 
 
 def main() -> None:
     titles = {"encode": "Encode", "both": "With decode", "compressor": "`GradientCompressor`", "textbook": "Textbook"}
+    usual, titles = list(titles), titles | {"busy": "Encode, busy", "compiled": "Textbook, compiled"}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--methods", nargs="+", choices=TEXTBOOK, default=list(TEXTBOOK))
     parser.add_argument("--inputs", nargs="+", choices=[*INPUTS, "all"], default=["25MiB"])
-    parser.add_argument("--columns", nargs="+", choices=titles, default=list(titles))
+    parser.add_argument("--columns", nargs="+", choices=titles, default=usual)
     parser.add_argument("--seconds", type=float, default=0.2, help="per cell")
     options = parser.parse_args()
     torch.set_num_threads(1)

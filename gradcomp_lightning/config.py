@@ -28,10 +28,10 @@ class CompressionConfig(Settings):
     take_over_momentum: bool | None = None
     """Whether the residual replaces the optimizer's momentum. None: for the methods that need it."""
     outer_lr: float | None = None
-    """With local steps, the length of the step along the mean weight change. None: 2, or 1 unflattened."""
+    """With local steps, the outer step's length, in units of a rank's change. None: 2.5, or 1 unflattened."""
     outer_momentum: float = 0.0
     outer_flatten: bool = True
-    """Whether that step evens out each matrix's singular values."""
+    """Whether each rank evens out the singular values of its change before it is sent."""
     auto: bool = False
     """Measure the first steps, then switch to the preset that suits them."""
     exchange: Literal["auto", "gather", "sharded"] = "auto"
@@ -85,8 +85,10 @@ class CompressionConfig(Settings):
             return 0.0
         if self.error_feedback_momentum is not None:
             return self.error_feedback_momentum
-        # Under local steps the residual holds weight changes, which go stale as the ranks learn them anew.
-        return min(method.residual_decay, 0.95 if self.local_steps > 1 else 1.0)
+        if self.local_steps == 1:
+            return method.residual_decay
+        # The residual holds weight changes, which go stale as the model moves on. Flattening moves it further.
+        return min(method.residual_decay, 0.7 if self.outer_flatten else 0.95)
 
     def momentum_limit_for(self, method: CompressionMethod) -> float:
         """The highest momentum that the optimizer may use beside `method`; 1 leaves it alone."""

@@ -1,13 +1,14 @@
 """Small models, and the table of methods that the invariants are held to."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcomp_lightning import CompressionMethod, register_compression
-from tests.ranks import DEVICE
+from gradcomp_lightning import CompressionMethod, NoCompression, register_compression
+from tests.ranks import DEVICE, FINAL_CHECKS
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,19 @@ def loss_at(model, step, rank, size=16):
 
 
 def wrap(model, spec, make_optimizer=lambda parameters: torch.optim.SGD(parameters, 0.05), scaler=None, **ddp_options):
-    """(DDP model, optimizer, sync). A `spec` of None gives plain DDP."""
+    """(DDP model, optimizer, sync). A `spec` of None gives plain DDP. Any other must end up saving bytes."""
     ddp = DistributedDataParallel(model.to(DEVICE), **ddp_options)
     optimizer = make_optimizer(ddp.parameters())
-    return ddp, optimizer, spec and register_compression(ddp, spec, optimizer, scaler)
+    sync = spec and register_compression(ddp, spec, optimizer, scaler)
+    if sync:
+        FINAL_CHECKS.append(functools.partial(_assert_fewer_bytes, sync.config, sync.meter))
+    return ddp, optimizer, sync
+
+
+def _assert_fewer_bytes(config, meter):
+    compresses = config.method != NoCompression() and not config.auto and config.method_for("any") == config.method
+    if compresses and meter.steps > config.warmup_steps:
+        assert meter.sent_bytes < meter.dense_bytes, f"{config.to_spec()} saved nothing"
 
 
 def train(ddp, optimizer, rank, steps):

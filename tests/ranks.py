@@ -16,6 +16,9 @@ import torch.distributed as dist
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
+FINAL_CHECKS = []
+"""What a rank calls once its function has returned."""
+
 
 def _rank_main(function, rank, ranks, folder, timeout):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -27,6 +30,8 @@ def _rank_main(function, rank, ranks, folder, timeout):
         backend = "cpu:gloo,cuda:nccl" if gpus >= ranks else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout))
         torch.save((cloudpickle.loads(function) if gpus else function)(rank), f"{folder}/{rank}")
+        for check in FINAL_CHECKS:
+            check()
         dist.barrier()
     except BaseException:
         pathlib.Path(folder, f"{rank}.error").write_text(traceback.format_exc())

@@ -3,8 +3,9 @@ import subprocess
 
 import pytest
 import torch
+from transformers import GPT2Config
 
-from benchmarks import codecs, contenders, link
+from benchmarks import codecs, contenders, link, overhead
 from benchmarks.race import steps_to_reach
 from benchmarks.run import Run, execute
 from benchmarks.textbook import TEXTBOOK
@@ -27,7 +28,7 @@ def test_a_textbook_version_loses_as_much_as_ours(spec):
     compressor = GradientCompressor("ef21:momentum=0" if spec == "ef21" else spec)
     ours = compressor.decompress(compressor.compress(x, "x"))
     assert (TEXTBOOK[spec](x) - x).norm().item() == pytest.approx((ours - x).norm().item(), rel=0.15)
-    assert all(ms > 0 for ms in codecs.measure(spec, {"x": x}, ["encode", "both", "compressor"], 0).values())
+    assert all(ms > 0 for ms in codecs.measure(spec, {"x": x}, ["encode", "both", "compressor", "busy"], 0).values())
 
 
 @pytest.mark.parametrize("peer", ["ddp", "torch-fp16", "torch-powersgd-2", "torch-local-2"])
@@ -41,6 +42,12 @@ def test_the_peers_keep_their_replicas_together(peer):
         return weights_of(model)
 
     assert_identical(*on_ranks(run))
+
+
+def test_the_overhead_benchmark_trains_each_contender():
+    config = GPT2Config(vocab_size=256, n_positions=16, n_embd=64, n_layer=1, n_head=2)
+    times = on_ranks(lambda _: [overhead.measure(name, config, 32, 0)[0] for name in ("ddp", "fast-link")], 1)[0]
+    assert min(times) > 0
 
 
 def test_a_run_counts_its_bytes_and_is_kept_in_the_journal(tmp_path):

@@ -1,10 +1,11 @@
 # mypy: allow-untyped-defs
-"""Assigning entries to fitted bins in one pass, by binary search among the centres."""
+"""Fitting bins to a sample, and assigning entries to them in one pass, by binary search among the centres."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gradcomp_lightning.ops.binned import LLOYD_ROUNDS
 from gradcomp_lightning.ops.layout import Layout
 from gradcomp_lightning.ops.wire import Payload, Source
 from gradcomp_lightning.triton_kernels import tiles
@@ -30,6 +31,25 @@ def _look_up(table, indices):
 def _load_centres(centres_ptr, num_bins, SHIFT: tl.constexpr, BITS: tl.constexpr):
     """The centre of bin i + `SHIFT` at place i; bins outside the range repeat the nearest one."""
     return tl.load(centres_ptr + tl.minimum(tl.maximum(tl.arange(0, 1 << BITS) + SHIFT, 0), num_bins - 1))
+
+
+@triton.jit(do_not_specialize=["num_bins", "rounds", "halvings"])
+def _refine_centres(centres_ptr, sample_ptr, sums_ptr, size_ptr, num_bins, rounds, halvings):
+    """One program, with a lane for each bin there can be."""
+    bins, size = tl.arange(0, 256), tl.load(size_ptr).to(tl.int32)
+    centres = _load_centres(centres_ptr, num_bins, 0, 8)
+    for _ in range(rounds):
+        edges = (tl.gather(centres, tl.maximum(bins - 1, 0), 0) + centres) / 2
+        starts = tl.where(bins < num_bins, 0, size)
+        limits = tl.where(bins > 0, size, 0)
+        for _halving in range(halvings):
+            middles = (starts + limits) // 2
+            below = tl.load(sample_ptr + middles, starts < limits, other=float("inf")) < edges
+            starts, limits = tl.where(below, middles + 1, starts), tl.where(below, limits, middles)
+        stops = tl.where(bins < 255, tl.gather(starts, tl.minimum(bins + 1, 255), 0), size)
+        means = (tl.load(sums_ptr + stops) - tl.load(sums_ptr + starts)) / tl.maximum(stops - starts, 1)
+        centres = tl.where(stops > starts, means.to(tl.float32), centres)
+    tl.store(centres_ptr + bins, centres, bins < num_bins)
 
 
 @triton.jit(do_not_specialize=["num_bins", "blocks"])
@@ -75,6 +95,10 @@ def _look_up_bins(
         scales_ptr += scales_stride
         centres_ptr += centres_stride
     store_rows(out_ptr, rows, live, load_filled(filled_ptr, rows, live, BLOCK), total * (1 / ranks))
+
+
+def refine_centres(centres: Tensor, sample: Tensor, sums: Tensor, size: Tensor) -> None:
+    _refine_centres[(1,)](centres, sample, sums, size, len(centres), LLOYD_ROUNDS, len(sample).bit_length(), **OPTIONS)
 
 
 def assign_bins(source: Source, layout: Layout, bits: int, payload: Payload) -> None:

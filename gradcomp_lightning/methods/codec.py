@@ -59,6 +59,7 @@ class Step:
 
     Groups share scratch memory: `source.values` must be consumed by the first message or before it, and `out` may be
     written by the last message or after it. Between two messages, `out` may serve as room for temporary values.
+    `source.norms[0]`, which tells of an overflow, must be set by the first message too.
     """
 
     source: Source

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod
@@ -53,8 +52,9 @@ class EF21Codec(WireCodec):
         gradient = Source(step.out.copy_(step.source.values), step.out, 0.0)
         change = accumulate(gradient).sub_(self.state["momentum"]).mul_(1 - self.momentum)
         self.state["momentum"].add_(change)
+        step.source.norms[0] = gradient.norms[0]
         source = Source(change, self.state["unsent"])
         yield Packed(self.wire, source, step.out if step.wants_result else None)
-        torch.stack([gradient.norms[0], source.norms[1]], out=step.source.norms)
+        step.source.norms[1] = source.norms[1]
         if step.wants_result:  # If not, it is the receiver that keeps the sum.
             step.out.copy_(self.state["estimate"].add_(step.out))

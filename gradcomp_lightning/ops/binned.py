@@ -77,14 +77,21 @@ def _lloyd_max(sample: Tensor, num_bins: int) -> Tensor:
     weights = (finite.diff(prepend=finite[:1]).clamp_min_(0) * usable).pow_(2 / 3).cumsum(0)
     shares = (torch.arange(num_bins, device=sample.device) + 0.5) / num_bins
     centres = finite[torch.searchsorted(weights, shares * weights[-1])]
-    for _ in range(LLOYD_ROUNDS):
-        edges = torch.cat([size * 0, torch.searchsorted(sample, (centres[1:] + centres[:-1]) / 2), size])
-        counts = edges.diff()
-        centres = torch.where(counts > 0, (sums[edges].diff() / counts).float(), centres)
+    refine_centres(centres, sample, sums, size)
     # A sample of a very sparse vector may be empty, and the rest of it must still get through.
     centres = torch.where(size > 0, centres, 4 * shares - 2)
     # With the low byte clear, an encoder can keep a bin's number and centre in one word.
     return centres.sort().values.view(torch.int32).bitwise_and_(~0xFF).view(torch.float32)
+
+
+@twinned
+def refine_centres(centres: Tensor, sample: Tensor, sums: Tensor, size: Tensor) -> None:
+    """Lloyd's rounds, in place, on the first `size[0]` entries of a sorted sample. `sums` are its running totals."""
+    zero = torch.zeros_like(size)
+    for _ in range(LLOYD_ROUNDS):
+        edges = torch.cat([zero, torch.searchsorted(sample, (centres[1:] + centres[:-1]) / 2), size])
+        counts = edges.diff()
+        torch.where(counts > 0, (sums[edges].diff() / counts).float(), centres, out=centres)
 
 
 @twinned

@@ -81,4 +81,5 @@ if __name__ == "__main__":
         stem = FIXTURES / f"v{CHECKPOINT_VERSION}-{name}"
         options = {"callbacks": SaveAt(6, f"{stem}.ckpt"), "per_rank_files": per_rank_files}
         ends = on_ranks(lambda _, s=spec, o=options: fit(s, 9, model=Resumable(small=True), **o))
-        torch.save(ends[0], f"{stem}-end.pt")
+        if "local_steps" not in spec:
+            torch.save(ends[0], f"{stem}-end.pt")

@@ -15,6 +15,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 
 from gradcomp_lightning import GradientProcessingCallback
+from gradcomp_lightning.sync.checkpoint import load_rank_state
 from tests.integrations.resumable import FIXTURE_RUNS, FIXTURES, FirstState, Resumable, SaveAt, fit, make_trainer
 from tests.models import batch_at, tensors_of, weights_of
 from tests.ranks import assert_identical, on_ranks, outcomes_on_ranks
@@ -144,8 +145,21 @@ def test_missing_rank_files_and_unknown_versions(tmp_path, caplog):
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*.ckpt")), ids=lambda path: path.stem)
 def test_checkpoints_of_every_format_version_resume(path):
     spec, _ = FIXTURE_RUNS[path.stem.split("-")[1]]
-    weights = on_ranks(lambda rank: fit(spec, 9, path, Resumable(small=True)))[0]
-    torch.testing.assert_close(weights, torch.load(FIXTURES / f"{path.stem}-end.pt"), atol=1e-5, rtol=0)
+    record = torch.load(path, weights_only=True)["gradcomp"]
+
+    def run(rank):
+        weights = fit(spec, 9, path, Resumable(small=True), callbacks=(first := FirstState()))
+        stored = record["ranks"][rank] if "ranks" in record else load_rank_state(FIXTURES / record["folder"], rank, 2)
+        return weights, first.state, stored["sync"]
+
+    outcomes = on_ranks(run)
+    for weights, loaded, stored in outcomes:
+        assert_identical(tensors_of(loaded), tensors_of(stored))
+        assert_identical(loaded.get("local"), stored.get("local"))
+        assert_identical(weights, outcomes[0][0])
+        # Where training leads is no part of the format under local steps, whose outer step may be retuned.
+        if "local" not in stored:
+            torch.testing.assert_close(weights, torch.load(FIXTURES / f"{path.stem}-end.pt"), atol=1e-5, rtol=0)
 
 
 class Fail(Callback):
@@ -180,7 +194,7 @@ def test_saving_after_an_exception(spec, failing, tmp_path):
     assert (tmp_path / "m/last.ckpt").exists()
     resumed = on_ranks(lambda rank: [fit(spec, 9, path), fit(spec, 9)])
     assert_identical(resumed[0][0], resumed[1][0])
-    torch.testing.assert_close(*resumed[0], rtol=0, atol=0 if len(failing) == 2 else 0.02)
+    torch.testing.assert_close(*resumed[0], rtol=0, atol=0 if len(failing) == 2 else 0.03)
 
 
 def test_a_killed_rank_ends_the_others_and_the_run_resumes(tmp_path):

@@ -65,7 +65,7 @@ def assert_well_compiled(kernel, tmp_path):
         code, load, store = kernel.asm["amdgcn"], "_load_dwordx4", "_store_dwordx4"
         assert set(re.findall(r"\.[sv]gpr_spill_count:\s+(\d+)", code)) == {"0"}, kernel.name
     assert kernel.metadata.shared <= 48 * 1024, kernel.name
-    if kernel.name != "_tally":
+    if kernel.name not in ("_tally", "_refine_centres"):  # These never touch the vector.
         writes_vector = kernel.name in ("_dequantize", "_look_up_bins", "_spread_blocks", "_scatter_mean")
         assert re.search(store if writes_vector else load, code), kernel.name
 

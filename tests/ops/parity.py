@@ -44,6 +44,15 @@ def test_twins_agree(name, device, both):
     assert_near(*both(lambda: decode(wire, payload, other, expected)))
 
 
+@pytest.mark.parametrize("name", ["binned2", "binned5", "binned256"])
+@pytest.mark.parametrize("kind", ["normal", "heavy", "few-values", "zero"])
+def test_twins_fit_the_same_centres(name, kind, device, both):
+    wire = WIRES[name]([(3000,), (77,)], device)
+    torch.testing.assert_close(
+        *both(lambda: encode(wire, vector(wire.layout, kind))[0]["centres"]), rtol=1e-3, atol=1e-3
+    )
+
+
 @pytest.mark.parametrize("name", WIRES)
 def test_awkward_inputs(name, device, monkeypatch):
     wire = WIRES[name]([(200,)] * len(INPUTS), device)

@@ -11,10 +11,10 @@ import torch
 pytest.importorskip("triton")
 
 
-def run_pytest(name, interpret):
-    path = Path(__file__).with_name(name)
+def run_pytest(*names, interpret):
+    paths = [Path(__file__).with_name(name) for name in names]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(path)],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths],
         env={**os.environ, "TRITON_INTERPRET": str(int(interpret))},
         capture_output=True,
         text=True,
@@ -26,5 +26,5 @@ def test_kernels_match_their_torch_twins():
     run_pytest("parity.py", interpret=not torch.cuda.is_available())
 
 
-def test_kernels_compile_for_gpus():
-    run_pytest("compilation.py", interpret=False)
+def test_kernels_compile_for_gpus_and_steps_launch_few_of_them():
+    run_pytest("compilation.py", "launches.py", interpret=False)

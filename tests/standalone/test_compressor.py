@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from gradcomp_lightning import CompressedGradient, GradientCompressor, NoCompression
+from gradcomp_lightning.standalone.tape import Recorder
 from tests.models import SHAPES, SPECS, Probe, deliver, gradients_at, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 
@@ -86,6 +89,32 @@ def test_a_residual_follows_its_name_between_compress_and_compress_all():
         )
         delivered += compressor.decompress(packed) - gradients["weights.0"]
     torch.testing.assert_close(-delivered.cpu(), compressor.state_dict()["tensors"]["weights.0"]["state"]["residual"])
+
+
+@pytest.mark.parametrize("spec", ["topk", "quantization", "signsgd:warmup_steps=2", "topk:block_size=16,bits=2"])
+def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec):
+    together, alone = GradientCompressor(spec), GradientCompressor(spec)
+    for step in range(6):
+        gradients = named(step)
+        if step in (0, 3):
+            del gradients[f"weights.{step}"]
+        if step == 2:
+            gradients["weights.1"][0, 0] = torch.inf
+        for name, packed in together.compress_all(gradients).items():
+            expected = alone.compress(gradients[name], name)
+            assert_identical(packed.data, expected.data)
+            assert (packed.method, packed.step) == (expected.method, expected.step)
+            assert packed.metadata.error_norm == pytest.approx(expected.metadata.error_norm, rel=1e-5)
+    assert together.get_stats().avg_error_norm == pytest.approx(alone.get_stats().avg_error_norm)
+    assert together.get_stats().total_communication_reduction == alone.get_stats().total_communication_reduction
+
+
+@pytest.mark.parametrize("spec", ["default", "topk", "signsgd"])
+def test_compress_all_encodes_many_tensors_at_once(spec):
+    gradients = {str(index): torch.randn(140, 150, device=DEVICE) for index in range(20)}
+    with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as steps:
+        GradientCompressor(spec).compress_all(gradients)
+    assert steps.call_count == 1
 
 
 def test_stats():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gradcomp_lightning.engine.state import mean_state
-from gradcomp_lightning.sync.outer_step import flatten_spectrum
+from gradcomp_lightning.sync.spectrum import flatten_spectra
 from tests.models import ONE_PER_FAMILY, Probe, batch_at, loss_at, mlp, train, weights_of, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 
@@ -46,15 +46,51 @@ def test_flattening_keeps_norm_directions_and_zeros_and_evens_out_the_singular_v
     matrix += 2 * torch.randn(len(matrix), 1, generator=generator) * matrix[0]
     matrix[3], matrix[:, 5] = 0, 0
     change = matrix.view(shape).clone(memory_format=memory_format if len(shape) == 4 else torch.contiguous_format)
-    flatten_spectrum(change)
+    given, change = change, torch.empty(shape)
+    flatten_spectra([(given, change)])
 
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    expected = left * (values / (values.square() / values.square().mean() + 0.3).sqrt()) @ right
+    expected = left * (values / (values.square() / values.square().mean() + 0.25) + 0.08 * values) @ right
     expected *= matrix.norm() / expected.norm()
-    assert (change.flatten(1) - expected).norm() < 0.08 * matrix.norm() < (matrix - expected).norm() / 5
-    assert change.norm().item() == pytest.approx(matrix.norm().item())
+    torch.testing.assert_close(change.flatten(1), expected, atol=1e-3, rtol=0)
+    assert torch.linalg.svdvals(change.flatten(1))[0] < values[0] / 2
+    assert change.norm().item() == pytest.approx(matrix.norm().item(), rel=1e-4)
     assert not change.flatten(1)[3].any()
     assert not change.flatten(1)[:, 5].any()
+
+
+@pytest.mark.parametrize("shape", [(600, 700), (300, 2)])
+@pytest.mark.parametrize("kind", ["zero", "one entry", "rank one", "tiny"])
+def test_flattening_degenerate_matrices(kind, shape):
+    change = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    spike = torch.zeros(shape).index_put((torch.tensor(1), torch.tensor(1)), torch.tensor(3.0))
+    change = {"zero": 0 * change, "one entry": spike, "rank one": change[:, :1] * change[:1], "tiny": 1e-12 * change}[
+        kind
+    ]
+    flatten_spectra([(change, flat := torch.empty(shape))])
+    assert flat.norm().item() == pytest.approx(change.norm().item(), rel=1e-3, abs=0)
+    assert kind == "tiny" or (flat - change).norm() <= 1e-3 * change.norm()
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(2, ""), (3, ""), (4, ",ranks_per_machine=2")])
+def test_a_flattened_round_steps_along_the_mean_of_flat_changes_by_a_fixed_length(ranks, settings):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), f"none:local_steps=100{settings}")
+        start = weights_of(ddp)
+        train(ddp, optimizer, rank, range(3))
+        change = [before - after for before, after in zip(start, weights_of(ddp), strict=True)]
+        sync.synchronize()
+        return change, [before - after for before, after in zip(start, weights_of(ddp), strict=True)]
+
+    changes, steps = zip(*on_ranks(run, ranks), strict=True)
+    for step, *own in zip(steps[0], *changes, strict=True):
+        expected = sum(own) / ranks
+        if step.ndim == 2:
+            flat = [torch.empty_like(change) for change in own]
+            flatten_spectra(zip(own, flat, strict=True))
+            length = min(torch.stack(own).norm() / ranks**0.5, sum(flat).norm() / ranks**0.5)
+            expected = 2.5 * length * sum(flat) / sum(flat).norm()
+        torch.testing.assert_close(step, expected)
 
 
 def test_staggered_exchanges_lose_no_progress():
@@ -67,7 +103,7 @@ def test_staggered_exchanges_lose_no_progress():
             optimizer.zero_grad()
             ddp([rank + 1] * 6).backward()
             optimizer.step()
-        assert len({weight[0].item() for weight in model.state_dict().values()}) == 4
+        assert len({weight[0].item() for weight in model.state_dict().values()}) == 6
         sync.synchronize()
         torch.testing.assert_close(weights_of(model), [torch.full((50,), -21 * 0.05 * 1.5, device=DEVICE)] * 6)
 
