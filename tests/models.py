@@ -98,7 +98,7 @@ def wrap(model, spec, make_optimizer=lambda parameters: torch.optim.SGD(paramete
 
 
 def _assert_fewer_bytes(config, meter):
-    compresses = config.method != NoCompression() and not config.auto and config.method_for("any") == config.method
+    compresses = not config.auto and config.method_for("any") != NoCompression()
     if compresses and meter.steps > config.warmup_steps:
         assert meter.sent_bytes < meter.dense_bytes, f"{config.to_spec()} saved nothing"
 

@@ -11,7 +11,7 @@ from torch import nn
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine.state import mean_state
 from tests.models import SHAPES, Probe, deliver, gradients_at, loss_at, mlp, residuals_of, train, weights_of, wrap
-from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
+from tests.ranks import DEVICE, FINAL_CHECKS, assert_identical, on_ranks, through_file
 
 CUT = ["default", "topk:k=0.05", "topk:k=0.1,bits=4", "topk:k=0.0625,block_size=16,bits=2", "signsgd", "natural"]
 UNCUT = ["randomk", "threshold", "layerwise", "bimodal", "everynth", "none"]
@@ -215,6 +215,7 @@ def test_costly_and_impossible_layouts_are_named():
         deliver(wrap(Probe(), "topk:k=0.4")[0], gradients_at(0, rank))
         before = lines.text
         deliver(wrap(Probe(), "topk:k=0.4,exchange=gather")[0], gradients_at(0, rank))
+        FINAL_CHECKS.pop()  # That one is meant to save nothing.
         return before, lines.text
 
     before, after = on_ranks(run, 5)[0]
