@@ -24,6 +24,8 @@ from examples import gpt
 from gradcomp_lightning import CompressedDDPStrategy, enable_compression
 
 UNTIMED = 4
+# Whole rounds of `fast-link` and `slow-link`.
+ROUND = 12
 Tick = Callable[[], object]
 
 
@@ -86,7 +88,7 @@ def _rank(rank: int, options: argparse.Namespace) -> None:
             for interface in (plain,) if contenders.is_peer(name) and name != "ddp" else (plain, trainer, accelerate):
                 ticks: list[float] = []
                 interface(name, gpt.GPT(width), batches, lambda ticks=ticks: ticks.append(time.perf_counter()))
-                rounds = torch.tensor(ticks[UNTIMED::8], dtype=torch.float64).diff().div(8).tolist()
+                rounds = torch.tensor(ticks[UNTIMED::ROUND], dtype=torch.float64).diff().div(ROUND).tolist()
                 cells.append(f"{1e3 * statistics.median(rounds):.1f}")
             if rank == 0:
                 print(f"| {width} | `{name}` | {' | '.join(cells)} |", flush=True)
@@ -97,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("contenders", nargs="*", default=["torch-powersgd-32", "default", "topk", "fast-link"])
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 256])
-    parser.add_argument("--steps", type=int, default=24, help="timed steps, in rounds of 8")
+    parser.add_argument("--steps", type=int, default=36, help=f"timed steps, in rounds of {ROUND}")
     options = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")

@@ -22,7 +22,7 @@ from benchmarks.run import Result, Run, execute, recorded
 PEERS = [
     "torch-fp16",
     *(f"torch-powersgd-{rank}" for rank in (4, 8, 16)),
-    *(f"torch-local-{h}" for h in (4, 16, 64, 256)),
+    *(f"torch-local-{h}" for h in (4, 16, 64, 256, 512, 1024)),
 ]
 # These compute dense's gradient, so they take its steps.
 _EXACT = ("ddp", "torch-fp16", "limit", "none")
@@ -49,10 +49,10 @@ def steps_to_reach(
 
 def time_steps(run: Run, dense_seconds: float) -> Result:
     """Enough steps for a steady mean: whole rounds of local steps, and fewer steps if each is slow."""
-    untimed, timed = 52, 64  # past the measurements that "auto" and the report make
+    untimed, timed = 52, 72  # past the measurements that "auto" and the report make
     if contenders.is_peer(run.contender):
         every_step_dense = run.contender in ("ddp", "torch-fp16")
-        untimed, timed = (1, 2) if every_step_dense and dense_seconds > 2 else (3, 16 if dense_seconds > 0.3 else 64)
+        untimed, timed = (1, 2) if every_step_dense and dense_seconds > 2 else (3, 16 if dense_seconds > 0.3 else timed)
         if run.contender.startswith("torch-local"):
             period = int(run.contender.rpartition("-")[2])
             timed = period * (1 if dense_seconds > 2 else -(-timed // period))

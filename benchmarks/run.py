@@ -1,6 +1,7 @@
-"""One training run on real gloo ranks, a thread each, in a network namespace of its own."""
+"""One training run on real gloo ranks, one process and one thread each, in a network namespace of its own."""
 
 import dataclasses
+import importlib.metadata
 import json
 import os
 import pathlib
@@ -18,8 +19,10 @@ from benchmarks import contenders, link
 from benchmarks.workloads import WORKLOADS, Workload
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.presets import PRESETS
+from gradcomp_lightning.sync.collectives import ring_bytes
 
 Result = dict[str, Any]
+RELEASE = importlib.metadata.version("gradcomp-lightning")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
     dist.barrier()
     if rank == 0:
         seconds, timed = time.perf_counter() - began, steps - run.untimed
-        dense = sum(parameter.nbytes for parameter in model.parameters()) * 2 * (run.ranks - 1) / run.ranks
+        dense = ring_bytes(sum(parameter.nbytes for parameter in model.parameters()), run.ranks)
         sent = (link.bytes_sent() - counted) / run.ranks / timed
         result = {"steps": steps, "seconds": seconds, "step_ms": 1e3 * seconds / timed, "bytes": sent}
         result["fewer_bytes"] = dense / max(sent, 1)
@@ -82,8 +85,13 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
 
 
 def recorded(journal: pathlib.Path | None) -> list[tuple[Run, Result]]:
+    """The peers' runs, and those of this release."""
     lines = journal.read_text().splitlines() if journal is not None and journal.exists() else []
-    return [(Run(**entry["run"]), entry["result"]) for entry in map(json.loads, lines)]
+    return [
+        (Run(**entry["run"]), entry["result"])
+        for entry in map(json.loads, lines)
+        if contenders.is_peer(entry["run"]["contender"]) or entry.get("release") == RELEASE
+    ]
 
 
 def execute(run: Run, journal: pathlib.Path | None = None) -> Result:
@@ -106,7 +114,7 @@ def execute(run: Run, journal: pathlib.Path | None = None) -> Result:
     if journal is not None:
         journal.parent.mkdir(parents=True, exist_ok=True)
         with journal.open("a") as file:
-            print(json.dumps({"run": settings, "result": result}), file=file)
+            print(json.dumps({"run": settings, "release": RELEASE, "result": result}), file=file)
     return result
 
 

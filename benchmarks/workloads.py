@@ -69,13 +69,12 @@ class PretrainedLM(nn.Module):
 
 def distilgpt2() -> Workload:
     """Fine-tuning on the Python language reference, which ships with Python."""
-    from pydoc_data.topics import topics
+    from transformers import AutoModelForCausalLM
 
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from examples.finetuning import reference_tokens
 
     name = "distilbert/distilgpt2"
-    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name).encode("\n".join(paragraphs), verbose=False))
+    tokens = reference_tokens(name)
     cut = len(tokens) * 9 // 10
     return _language(
         lambda: PretrainedLM(AutoModelForCausalLM.from_pretrained(name).train()),

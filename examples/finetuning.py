@@ -32,9 +32,13 @@ def load_model(options: argparse.Namespace) -> torch.nn.Module:
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
 
 
+def reference_tokens(model: str) -> torch.Tensor:
+    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    return torch.tensor(AutoTokenizer.from_pretrained(model).encode("\n".join(paragraphs), verbose=False))
+
+
 def load_text(options: argparse.Namespace) -> tuple[Samples, Samples]:
     """Training samples, and validation samples from the end of the text."""
-    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
-    tokens = AutoTokenizer.from_pretrained(options.model).encode("\n".join(paragraphs), verbose=False)
-    samples = [{"input_ids": window, "labels": window} for window in torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)]
+    tokens = reference_tokens(options.model)
+    samples = [{"input_ids": window, "labels": window} for window in tokens.unfold(0, CONTEXT, CONTEXT)]
     return samples[: -options.held_out], samples[-options.held_out :]

@@ -66,6 +66,10 @@ class CompressionConfig(Settings):
             self.require(local or self.auto or unset, name, "left out unless local_steps is above 1")
         self.require(not (local and self.auto), "local_steps", "1 with auto, which chooses it")
 
+    @property
+    def may_take_local_steps(self) -> bool:
+        return self.local_steps > 1 or self.auto
+
     def method_for(self, name: str) -> CompressionMethod:
         matches = (method for pattern, method in dict(self.overrides).items() if fnmatch.fnmatchcase(name, pattern))
         return next(matches, self.method)

@@ -11,7 +11,7 @@ from gradcomp_lightning.engine.device import Stopwatch
 
 @dataclass(frozen=True)
 class CompressionStats:
-    """Totals since the start of this process."""
+    """Totals since the sync or the compressor was made."""
 
     total_compressions: int = 0
     """Tensors handled, counted once per step."""
@@ -20,7 +20,7 @@ class CompressionStats:
     total_communication_reduction: int = 0
     """Bytes saved."""
     avg_error_norm: float = 0.0
-    """The norm of what a step left unsent, averaged over steps."""
+    """The norm of what a step left unsent, averaged over steps; in `GradientCompressor`, over tensors."""
     compression_time_ms: float = 0.0
     """Time spent encoding and decoding; waiting for the network is not included."""
 

@@ -135,7 +135,7 @@ class Transaction:
     def _agree(self, note: Tensor | None) -> Waits[None]:
         live_rows = self.engine.live_rows
         probes = [*self._probes, *(group.norms[0] for group in self.compressed)]
-        overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0
+        overflow = ~torch.stack(probes).isfinite().all() if probes else self.engine.steps < 0  # False, on the device
         leaky = self.engine.leaky
         flags = torch.zeros(1 + -(-len(leaky) // 8), dtype=torch.uint8, device=overflow.device)
         flags[0] = overflow

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradcomp_lightning.compiled import uncompiled
 from gradcomp_lightning.integrations.patching import wrap
 from gradcomp_lightning.integrations.run import CompressedRun
 from gradcomp_lightning.log import announce
@@ -55,7 +56,7 @@ def _check_setup(accelerator: Any) -> None:
 def _is_replicated(model: nn.Module) -> bool:
     if is_sharded(model):
         return any(parameter.requires_grad for parameter in model.parameters())
-    return isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel)
+    return isinstance(uncompiled(model), DistributedDataParallel)
 
 
 class AcceleratorAdapter:
@@ -79,7 +80,7 @@ class AcceleratorAdapter:
             if isinstance(item, Optimizer):
                 self.run.add_optimizer(item, self.accelerator.scaler)
             elif isinstance(item, nn.Module) and _is_replicated(item):
-                self.run.add_model(getattr(item, "_orig_mod", item), self.accelerator.scaler)
+                self.run.add_model(uncompiled(item), self.accelerator.scaler)
 
     def save(self, directory: str) -> None:
         rank, ranks = self.accelerator.process_index, self.accelerator.num_processes

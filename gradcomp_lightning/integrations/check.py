@@ -64,10 +64,9 @@ def _passes(title: str, check: Callable[[], object]) -> bool:
 
 
 def _forecast(device: torch.device, options: argparse.Namespace) -> None:
-    seconds_per_byte, step = preflight.measure_link(device), options.step_ms / 1e3
-    ranks = dist.get_world_size()
-    _say(f"Link: {2 * (ranks - 1) / ranks * 8e-6 / seconds_per_byte:,.0f} Mbit/s in an all-reduce")
-    all_reduce = 4 * options.parameters * seconds_per_byte
+    link, step = preflight.measure_link(device), options.step_ms / 1e3
+    _say(f"Link: {link.megabits:,.0f} Mbit/s in an all-reduce")
+    all_reduce = 4 * options.parameters * link.per_byte
     plain = preflight.step_seconds(step, all_reduce)
     _say(f"Estimate for {options.parameters / 1e6:,.4g}M fp32 parameters and {options.step_ms:,.0f} ms of computing:")
     _say(f"  {'preset':<16}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'speed-up':>10}")

@@ -11,12 +11,14 @@ from fsspec.core import url_to_fs
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gradcomp_lightning.engine.state import State, mean_state, outline, with_residuals
+from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.integrations.interruptions import InterruptionMixin
 from gradcomp_lightning.integrations.processing_callback import ProcessingCallbackMixin
 from gradcomp_lightning.integrations.state_folders import SUFFIX, delete_folders
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
+from gradcomp_lightning.sync.rank_states import mean_state, outline, with_residuals
+from gradcomp_lightning.versions import require_version
 
 CHECKPOINT_VERSION = 1
 KEY = "gradcomp"
@@ -155,11 +157,7 @@ class CheckpointMixin(InterruptionMixin):
             announce("The checkpoint holds no compression state, so compression starts afresh.", self.global_rank)
             self.sync.load_state_dict({})
             return
-        if record.get("version") != CHECKPOINT_VERSION:
-            raise ValueError(
-                f"This checkpoint's {KEY!r} entry has format version {record.get('version')!r}, and this release of "
-                f"gradcomp-lightning reads version {CHECKPOINT_VERSION}. A higher version needs a newer release."
-            )
+        require_version(f"This checkpoint's {KEY!r} entry", record.get("version"), CHECKPOINT_VERSION)
         same_world = record["world_size"] == self.world_size
         if "ranks" in record:
             own = record["ranks"][self.global_rank] if same_world else mean_state(record["ranks"])

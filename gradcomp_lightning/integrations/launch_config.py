@@ -13,7 +13,8 @@ from gradcomp_lightning.environment import COMPRESSION, PROCESSING, SECTIONS
 from gradcomp_lightning.settings import choose, coerce, match_keys
 
 _TYPES = typing.get_type_hints(ClusterConfig)
-_LEGACY_KEYS = ("fp16", "dynamo_backend")
+# Accelerate's own reader converts these, so they are valid in its files.
+_CONVERTED_KEYS = ("fp16", "dynamo_backend")
 
 
 def read_config(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -27,7 +28,7 @@ def read_config(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise ValueError(f"{path} must hold `key: value` lines, as `accelerate config` writes them.")
     if data.get("compute_environment") == "AMAZON_SAGEMAKER":
         raise ValueError("SageMaker jobs cannot be launched from here. Call enable_compression() in the script.")
-    data = match_keys(data, [*SECTIONS, *_TYPES, *_LEGACY_KEYS], "config key")
+    data = match_keys(data, [*SECTIONS, *_TYPES, *_CONVERTED_KEYS], "config key")
     sections = {name: data.pop(name) for name in SECTIONS if name in data}
     if "distributed_type" not in data:
         raise ValueError(f"{path} must set distributed_type, for example to MULTI_GPU or MULTI_CPU.")

@@ -68,7 +68,8 @@ class StrategyMixin(SyncMixin):
             if kwargs.get(name) is not None:
                 raise ValueError(
                     f"{type(self).__name__} cannot take {name}: it is DDP's one communication hook. For what torch's "
-                    "hooks do, use 'quantization:bits=16', 'powersgd:rank=4' or 'none:local_steps=8' as its config."
+                    "hooks do, use 'quantization:bits=16', 'powersgd:rank=4' or "
+                    "'none:local_steps=8,outer_flatten=false' as its config."
                 )
         self.config = resolve_config(config)
         # Built in each rank's own process: tensors made here would be shared between spawned ranks.

@@ -111,7 +111,7 @@ class Codec(ABC):
     takes_half: bool = False
     """Whether `source.values` and `out` may be bf16 or fp16."""
     shared_state: tuple[str, ...] = ()
-    """The kinds of `create_state` that are equal on all ranks. The engine checks that they stay so."""
+    """The kinds of `create_state` that are equal on all ranks. `DriftCheck` sees that they stay so."""
     sends_changes: bool = False
     """Whether the result is the sum of what `replay` gives for all steps so far."""
     splits: bool = False
@@ -160,13 +160,13 @@ def check_fields(payload: Payload, fields: dict[str, Field]) -> None:
 
 
 class WireCodec(Codec):
-    """One round in one packed format."""
+    """One round in one packed format. Whatever a subclass does in `run`, a stored payload is just decoded."""
 
     takes_half = True
 
     def __init__(self, wire: Wire, random: bool = False) -> None:
         self.wire, self.layout, self.keeps_zeros, self.random = wire, wire.layout, wire.keeps_zeros, random
-        self.splits = wire.splits
+        self.splits = wire.splits and not random  # A tensor's noise would depend on its neighbours.
 
     def fields(self) -> dict[str, Field]:
         return self.wire.fields()

@@ -1,7 +1,6 @@
 """The engine with no process group: tensors in, payloads out."""
 
 import dataclasses
-import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +21,9 @@ from gradcomp_lightning.standalone.pool import Batch, EnginePool
 from gradcomp_lightning.standalone.receiver import Receiver
 from gradcomp_lightning.standalone.tape import Recorder
 
+# A batch's sum of squares must fit fp32, with room for the residuals.
+_LARGEST_NORM = 1e15
+
 
 class GradientCompressor:
     """Compresses named tensors with error feedback, and decompresses what any compressor made.
@@ -32,7 +34,7 @@ class GradientCompressor:
 
     def __init__(self, config: ConfigLike = None) -> None:
         self.config = resolve_config(config)
-        if self.config.local_steps != 1 or self.config.auto:
+        if self.config.may_take_local_steps:
             raise ValueError(
                 "Local steps and 'auto' need a model and several ranks, and GradientCompressor has neither."
             )
@@ -62,7 +64,7 @@ class GradientCompressor:
         for batch in self._pool.batches(gradients):
             norms = dict(zip(batch, primitives.norms(list(batch.values())).tolist(), strict=True))
             self._meter.count(0, sum(gradient.nbytes for gradient in batch.values()), 0)
-            for name in [name for name, norm in norms.items() if not math.isfinite(norm)]:
+            for name in [name for name, norm in norms.items() if not norm < _LARGEST_NORM]:
                 # Dense, so that the receiver sees the overflow and the state does not.
                 gradient = batch.pop(name)
                 packed[name] = _dense(name, gradient, gradient.reshape(-1).clone(), norms[name])
@@ -84,9 +86,10 @@ class GradientCompressor:
         for group, tape in zip(engine.groups, tapes, strict=True):
             if not isinstance(group, CompressedGroup) or not step.compressed:
                 parts = tape["values"].split([batch[name].numel() for name in group.names])
-                yield from (_dense(n, batch[n], part, norms[n]) for n, part in zip(group.names, parts, strict=True))
+                for name, data in zip(group.names, _separate([{"values": part} for part in parts]), strict=True):
+                    yield _dense(name, batch[name], data["values"], norms[name])
                 continue
-            payloads = [tape] if len(group.names) == 1 else group.codec.split(tape)
+            payloads = [tape] if len(group.names) == 1 else _separate(group.codec.split(tape))
             for name, data, error in zip(group.names, payloads, _errors(group, payloads, norms), strict=True):
                 gradient, data = batch[name], data | self._live_rows(engine, name)
                 metadata, shape = _metadata(gradient, data, error, norms[name]), tuple(gradient.shape)
@@ -127,6 +130,11 @@ class GradientCompressor:
         self._pool.load(state.get("tensors", {}))
         self._calls = Counter(state.get("calls", {}))
         self._receiver.totals = {name: (at["step"], at["total"]) for name, at in state.get("received", {}).items()}
+
+
+def _separate(parts: list[Payload]) -> list[Payload]:
+    """Give the parts of one payload their own memory: pickle would write the whole of it for each."""
+    return parts if len(parts) == 1 else [{name: field.clone() for name, field in part.items()} for part in parts]
 
 
 def _errors(group: CompressedGroup, payloads: list[Payload], norms: dict[str, float]) -> list[float]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.ops import Shape
+from gradcomp_lightning.versions import require_version
 
 FORMAT_VERSION = 1
 MAX_ENTRIES = 2**31
@@ -57,11 +58,7 @@ def load(kind: str, blob: bytes) -> tuple[Shape, torch.dtype, dict[str, Any], di
     header = json.loads(tensors.pop(_HEADER).view(torch.uint8).numpy().tobytes())
     if not isinstance(header, dict) or header.get("format") != kind:
         raise ValueError(f"These bytes are not a stored {kind}.")
-    if header.get("version") != FORMAT_VERSION:
-        raise ValueError(
-            f"This {kind} has format version {header.get('version')!r}, and this release of gradcomp-lightning "
-            f"reads version {FORMAT_VERSION}. A higher version needs a newer release."
-        )
+    require_version(f"This {kind}", header.get("version"), FORMAT_VERSION)
     dtype = vars(torch).get(str(header.get("dtype")).removeprefix("torch."))
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise ValueError(f"This stored {kind} has the dtype {header.get('dtype')!r}, which is no floating-point type.")

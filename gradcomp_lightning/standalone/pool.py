@@ -14,6 +14,7 @@ from gradcomp_lightning.engine.state import STATE_VERSION, load_state, save_stat
 from gradcomp_lightning.log import announce
 from gradcomp_lightning.methods import CompressionMethod
 from gradcomp_lightning.methods.codec import Site
+from gradcomp_lightning.ops import Shape
 
 Batch = dict[str, Tensor]
 
@@ -25,6 +26,7 @@ class EnginePool:
         self._engines: dict[str, Engine] = {}
         self._stored: dict[str, Any] = {}
         """Saved state, by name, of the tensors that have no engine at present."""
+        self._shapes: dict[str, Shape] = {}
         self._routes: dict[Slot, tuple[CompressionMethod | None, bool]] = {}
 
     def _route(self, slot: Slot) -> tuple[CompressionMethod | None, bool]:
@@ -45,7 +47,7 @@ class EnginePool:
         batches: dict[object, Batch] = {}
         for name, gradient in gradients.items():
             engine, slot = self._engines.get(name), _slot(name, gradient)
-            if engine is not None and (known := engine.slots[name].shape) != slot.shape:
+            if (known := self._shapes.get(name, slot.shape)) != slot.shape:
                 raise ValueError(
                     f"{name!r} had the shape {known} and now has {slot.shape}. Give each tensor its own name, or call "
                     "reset_error_feedback()."
@@ -75,6 +77,7 @@ class EnginePool:
         if stored and (note := load_state([engine], {"version": STATE_VERSION, "tensors": stored})):
             announce(note)
         self._engines.update(dict.fromkeys(slots, engine))
+        self._shapes.update({name: slot.shape for name, slot in slots.items()})
         return engine
 
     def states(self) -> dict[str, Any]:
@@ -83,6 +86,7 @@ class EnginePool:
 
     def load(self, states: Mapping[str, Any]) -> None:
         self._engines.clear()
+        self._shapes.clear()
         self._stored = dict(states)
 
 

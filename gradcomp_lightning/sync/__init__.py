@@ -1,4 +1,4 @@
-"""Averaging over `torch.distributed`. Nothing here knows a training framework."""
+"""Averaging over `torch.distributed`. Nothing here imports a training framework."""
 
 from gradcomp_lightning.sync.fsdp import HybridSync
 from gradcomp_lightning.sync.hybrid_model import hybrid_mesh

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.hooks import RemovableHandle
 
+from gradcomp_lightning.compiled import uncompiled
+
 _WITNESSES, _WITNESS_ENTRIES = 4, 256
 
 
@@ -22,7 +24,7 @@ class ModuleHook:
         return self._function(*args) if self._function else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return ModuleHook, ()
+        return ModuleHook, ()  # Pickled models name this class, so it must stay in this module.
 
 
 class _EvaluationHook(ModuleHook):
@@ -61,7 +63,7 @@ class AgreedModel:
             module.register_forward_hook(_EvaluationHook(self._hide), always_call=True),
         ]
         # On every owner of a parameter, because people also export and load parts of a model.
-        for owner in getattr(module, "_orig_mod", module).modules():
+        for owner in uncompiled(module).modules():
             if any(parameter in self._names for parameter in owner.parameters(recurse=False)):
                 self.handles += [
                     owner.register_state_dict_post_hook(ModuleHook(self._export)),

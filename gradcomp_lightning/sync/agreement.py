@@ -1,25 +1,24 @@
 """Checks that all ranks were given the same settings. Otherwise their collectives would not pair up."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch.amp import GradScaler
+
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.sync.collectives import gather_equal
 
 
-def gather_equal(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Every rank's tensor, stacked."""
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(parts, tensor, group=group)
-    return torch.stack(parts)
-
-
-def check_agreement(settings: Mapping[str, Any], group: dist.ProcessGroup, device: torch.device) -> None:
-    """Raise on every rank unless all have equal `settings`."""
+def check_agreement(
+    config: CompressionConfig, scaler: GradScaler | None, group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Raise on every rank unless all have the same config, and all or none scale the loss."""
     if group.size() == 1:
         return
+    settings: dict[str, Any] = config.to_dict() | {"loss scaling": bool(scaler and scaler.is_enabled())}
+    settings["overrides"] = list(settings["overrides"].items())  # Their order matters.
     # Not `all_gather_object`, which picks a GPU of its own.
     text = json.dumps(settings, default=lambda value: type(value).__name__).encode()
     longest = int(gather_equal(torch.tensor([len(text)], device=device), group).max())

@@ -9,29 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-
-def check_ddp(ddp: object) -> DistributedDataParallel:
-    """Refuse a model whose gradients would not all pass through our hook."""
-    ddp = getattr(ddp, "_forward_module", ddp)  # as fabric.setup() returns it
-    ddp = getattr(ddp, "_orig_mod", ddp)
-    if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(f"Compression needs a DistributedDataParallel model, not a {type(ddp).__name__}.")
-    if ddp.mixed_precision is not None:
-        raise ValueError("DDP's mixed_precision= takes the one communication hook. Use torch.autocast instead.")
-    if ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"):
-        raise ValueError(
-            "This model already has a communication hook, and DDP allows one. Remove the other hook; for what the "
-            "fp16 and PowerSGD hooks do, use 'quantization:bits=16' or 'powersgd:rank=4'."
-        )
-    unsupported = {
-        "skip_all_reduce_unused_params=True": ddp.skip_all_reduce_unused_params,
-        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
-        "torch._dynamo.config.optimize_ddp='python_reducer'": ddp._use_python_reducer,
-    }
-    for setting, used in unsupported.items():
-        if used:
-            raise ValueError(f"With {setting}, some gradients bypass DDP's communication hook. Remove that setting.")
-    return ddp
+from gradcomp_lightning.compiled import plain_name
 
 
 def reduced_parameters(ddp: DistributedDataParallel) -> tuple[dict[str, Tensor], set[str]]:
@@ -39,9 +17,7 @@ def reduced_parameters(ddp: DistributedDataParallel) -> tuple[dict[str, Tensor],
     module, ignored = ddp.module, ddp.parameters_to_ignore
     sparse = {m.weight for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
     named: dict[str, Tensor] = {
-        name.replace("_orig_mod.", ""): p
-        for name, p in module.named_parameters()
-        if p.requires_grad and name not in ignored
+        plain_name(name): p for name, p in module.named_parameters() if p.requires_grad and name not in ignored
     }
     return named, {name for name, p in named.items() if p in sparse or p.is_complex()}
 

@@ -8,7 +8,8 @@ from typing import IO, Any
 
 import torch
 
-from gradcomp_lightning.engine.state import State, mean_state
+from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.sync.rank_states import mean_state
 
 _FILE = re.compile(r"gradcomp-rank-(\d+)-of-(\d+)\.pt")
 Location = str | os.PathLike[str]
@@ -83,13 +84,13 @@ def load_first_rank(directory: Location) -> State:
     return next((folder.read(0, world) for world, ranks in folder.ranks_by_world().items() if 0 in ranks), {})
 
 
-def load_rank_state(directory: Location, rank: int, world_size: int, filesystem: Any = None) -> State:
+def load_rank_state(directory: Location, rank: int, world_size: int) -> State:
     """This rank's state; the mean of all ranks' if they were another number; empty if `directory` holds none.
 
     On the same world size a rank needs only its own file, so each node may use its own disk. The mean reads one file
     at a time.
     """
-    folder = _Folder(directory, filesystem)
+    folder = _Folder(directory, None)
     found = folder.ranks_by_world()
     if not found:
         return {}

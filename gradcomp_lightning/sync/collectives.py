@@ -27,6 +27,13 @@ def ring_bytes(nbytes: int, ranks: int) -> float:
     return 2 * (ranks - 1) / ranks * nbytes if ranks > 1 else nbytes
 
 
+def gather_equal(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every rank's contiguous tensor, stacked. It waits for the transfer."""
+    stacked = tensor.new_empty(group.size(), *tensor.shape)
+    all_gather(stacked.view(-1), tensor.view(-1), group=group)
+    return stacked
+
+
 def pack_rows(payload: Payload) -> Tensor:
     """Fields of shape (rows, length) as one byte matrix, each field starting at a multiple of 16 bytes."""
     parts = []

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.engine.device import Later
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.sync.agreement import gather_equal
+from gradcomp_lightning.sync.collectives import gather_equal
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Averager, Holding, broadcast
 

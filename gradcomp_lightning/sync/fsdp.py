@@ -48,11 +48,10 @@ class HybridSync(Sync):
         self._model = sharded = HybridModel(model)
         self.config = config
         self.group, device, local = sharded.replicas, sharded.device, sharded.local()
-        settings = config.to_dict() | {"loss scaling": bool(scaler and scaler.is_enabled())}
         for group in (sharded.shards, sharded.replicas):
-            check_agreement(settings, group, device)
+            check_agreement(config, scaler, group, device)
         config.check_overrides(local)
-        if config.local_steps > 1 or config.auto:
+        if config.may_take_local_steps:
             raise ValueError(
                 "Local steps, and so 'auto' and the presets for links, do not serve sharded models. Use a config with "
                 "local_steps=1, such as 'default'."

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gradcomp_lightning.compiled import plain_name
 from gradcomp_lightning.sync.topology import ranks_by_machine
 
 _RECIPE = "Shard with fully_shard(module, mesh=hybrid_mesh()), or on another 2-D mesh of (replicas, shards)."
@@ -71,7 +72,7 @@ class HybridModel:
         for path, module in model.named_modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if (module, name) in places:
-                    names[places[module, name]] = f"{path}.{name}".lstrip(".").replace("_orig_mod.", "")
+                    names[places[module, name]] = plain_name(f"{path}.{name}")
                 elif parameter.requires_grad and not hasattr(parameter, "device_mesh"):
                     raise ValueError(
                         f"{f'{path}.{name}'.lstrip('.')!r} is outside every sharded module, so nothing would average "
@@ -138,6 +139,7 @@ class HybridModel:
 def _parameter_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
+    # Earlier releases of torch have one group at most.
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 

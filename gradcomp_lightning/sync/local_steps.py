@@ -52,6 +52,7 @@ class LocalSteps(Mode):
         self._delay = min(max(period // 4, 1), _LONGEST_DELAY)
         self._steps = 0
         self._loaded: Mapping[str, Any] | None = None
+        # Earlier releases of torch have only the second name.
         self._buffer_switch = "forward_sync_buffers" if hasattr(ddp, "forward_sync_buffers") else "broadcast_buffers"
         self._syncs_buffers = getattr(ddp, self._buffer_switch)
         self.handles += [*self.agreed.handles, ddp.register_forward_pre_hook(ModuleHook(self._ration_buffers))]

@@ -13,7 +13,7 @@ from gradcomp_lightning.sync.momentum import MomentumTakeover
 
 def check_optimizer(optimizer: Optimizer, config: CompressionConfig) -> None:
     sharded = any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__)
-    if sharded and (config.local_steps > 1 or config.auto):
+    if sharded and config.may_take_local_steps:
         raise ValueError(
             "ZeroRedundancyOptimizer shares the weights after every step, so it cannot be used with local steps, nor "
             "with 'auto'. Use a plain optimizer, or a config with local_steps=1 such as 'default'."

@@ -9,6 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from gradcomp_lightning.compiled import plain_name
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.optimizer_hooks import parameters_of
 
@@ -30,7 +31,7 @@ class OwnState:
 
     def _buffers(self) -> dict[str, Tensor]:
         return {
-            f"{path}.{name}".replace("_orig_mod", "").replace("..", ".").lstrip("."): buffer
+            plain_name(f"{path}.{name}"): buffer
             for path, owner in self._module.named_modules()
             for name, buffer in owner.named_buffers(recurse=False)
             if name not in owner._non_persistent_buffers_set

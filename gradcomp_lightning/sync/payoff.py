@@ -1,9 +1,9 @@
 """Measures the step and the link, to tell whether compression pays."""
 
-import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -58,6 +58,29 @@ def time_all_reduce(nbytes: int, group: dist.ProcessGroup, device: torch.device)
     return _least([time.perf_counter() - began], group, device)[0]
 
 
+class LinkSpeed(NamedTuple):
+    latency: float
+    per_byte: float
+    """The seconds that each byte adds to an all-reduce."""
+    megabits: float
+    probed: int
+    """The bytes that were all-reduced to find this out."""
+
+
+def probe_link(group: dist.ProcessGroup, device: torch.device, size: int, largest: int, margin: float) -> LinkSpeed:
+    """Time all-reduces from `size` up to `largest` bytes, until one takes `margin` seconds more than the latency."""
+
+    def best(nbytes: int) -> float:  # Of several, because one stall would pass for a slow link.
+        return min(time_all_reduce(nbytes, group, device) for _ in range(_PROBES))
+
+    latency, probed = best(4), _PROBES * size
+    while (seconds := best(size)) <= latency + margin and size < largest:
+        size = min(4 * size, largest)
+        probed += _PROBES * size
+    per_byte = max(seconds - latency, seconds / 10) / size
+    return LinkSpeed(latency, per_byte, ring_bytes(1, group.size()) * 8e-6 / per_byte, probed)
+
+
 def _least(values: list[float], group: dist.ProcessGroup, device: torch.device) -> list[float]:
     shared = torch.tensor(values, device=device)
     dist.all_reduce(shared, dist.ReduceOp.MIN, group=group)
@@ -92,21 +115,13 @@ class StepTimer:
         hook, negative_compute, backward = _least([hook, hook - period, backward - hook], group, device)
 
         dense = sum(parameter.nbytes for parameter in self._replica.parameters.values())
-        latency = min(time_all_reduce(4, group, device) for _ in range(_PROBES))
-        size = min(dense // 50 + 4, _LARGEST_PROBE)
-        while True:
-            seconds = math.inf
-            for _ in range(_PROBES):  # The best of several, because one stall would pass for a slow link.
-                seconds = min(seconds, time_all_reduce(size, group, device))
-                self._replica.meter.count(0, 0, ring_bytes(size, group.size()))
-            if not thorough or seconds > latency + 0.02 or size >= min(dense, _LARGEST_PROBE):
-                break
-            size = min(4 * size, dense, _LARGEST_PROBE)
-        transfer = max(seconds - latency, seconds / 10)
+        first = min(dense // 50 + 4, _LARGEST_PROBE)
+        link = probe_link(group, device, first, min(dense, _LARGEST_PROBE) if thorough else first, margin=0.02)
+        self._replica.meter.count(0, 0, ring_bytes(link.probed, group.size()))
         return Timing(
             compute=max(-negative_compute, 1e-6),
             hook=hook,
             backward=backward,
-            all_reduce=latency + transfer * dense / size,
-            megabits=ring_bytes(size, group.size()) * 8e-6 / transfer,
+            all_reduce=link.latency + link.per_byte * dense,
+            megabits=link.megabits,
         )

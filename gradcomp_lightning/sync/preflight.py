@@ -15,12 +15,12 @@ from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.engine import Engine, Slot
 from gradcomp_lightning.ops import Shape
 from gradcomp_lightning.sync.collectives import all_gather, reduce_scatter
-from gradcomp_lightning.sync.payoff import time_all_reduce
+from gradcomp_lightning.sync.payoff import LinkSpeed, probe_link
 from gradcomp_lightning.sync.route import Route
 
 Checks = dict[str, Callable[[], None]]
 # Between them these use every kind of kernel.
-_KERNEL_SPECS = ("default", "signsgd", "topk", "topk:k=0.0625,block_size=16,bits=2", "threshold", "bimodal")
+_KERNEL_SPECS = ("default", "signsgd", "topk", "topk:k=0.0625,block_size=16,bits=2", "threshold", "bimodal", "natural")
 _SMALL: list[Shape] = [(192, 160), (1001,)]
 _LARGEST_PROBE = 2**28
 # The share of a step that is the backward pass, behind which transfers can hide.
@@ -140,12 +140,8 @@ def exchange_checks(device: torch.device, ranks_per_machine: int | None) -> Chec
     }
 
 
-def measure_link(device: torch.device) -> float:
-    """The seconds that an all-reduce takes for each byte, apart from its latency."""
-    latency, size = min(time_all_reduce(4, _world(), device) for _ in range(3)), 2**18
-    while (seconds := time_all_reduce(size, _world(), device)) < latency + 0.3 and size < _LARGEST_PROBE:
-        size *= 4
-    return max(seconds - latency, seconds / 10) / size
+def measure_link(device: torch.device) -> LinkSpeed:
+    return probe_link(_world(), device, 2**18, _LARGEST_PROBE, margin=0.3)
 
 
 def measure_config(config: CompressionConfig, device: torch.device) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradcomp_lightning.compiled import uncompiled
 from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_config
 from gradcomp_lightning.engine.state import State, check_version
 from gradcomp_lightning.log import announce
@@ -19,11 +20,11 @@ from gradcomp_lightning.sync.advisor import Advisor
 from gradcomp_lightning.sync.agreed_model import ModuleHook
 from gradcomp_lightning.sync.agreement import check_agreement
 from gradcomp_lightning.sync.base import Sync
-from gradcomp_lightning.sync.buckets import check_ddp, reduced_parameters
+from gradcomp_lightning.sync.buckets import reduced_parameters
 from gradcomp_lightning.sync.drift import DriftCheck
 from gradcomp_lightning.sync.every_step import EveryStep
 from gradcomp_lightning.sync.fsdp import HybridSync
-from gradcomp_lightning.sync.guards import check_forward
+from gradcomp_lightning.sync.guards import check_ddp, check_forward
 from gradcomp_lightning.sync.hybrid_model import is_sharded
 from gradcomp_lightning.sync.local_steps import LocalSteps
 from gradcomp_lightning.sync.mode import Mode, Replica
@@ -62,18 +63,14 @@ class CompressionSync(Sync):
             raise ValueError(
                 f"Compression needs a rank's parameters on one device, not on {sorted(map(str, devices))}."
             )
-        device, settings = devices.pop(), config.to_dict()
-        settings |= {
-            "overrides": list(settings["overrides"].items()),
-            "loss scaling": bool(scaler and scaler.is_enabled()),
-        }
-        check_agreement(settings, self.group, device)
+        device = devices.pop()
+        check_agreement(config, scaler, self.group, device)
         config.check_overrides(named)
-        if special and (config.local_steps > 1 or config.auto):
+        if special and config.may_take_local_steps:
             raise ValueError(
                 f"{min(special)!r} has a sparse or complex gradient, which local steps, and so 'auto', do not support."
             )
-        module = getattr(ddp.module, "_orig_mod", ddp.module)
+        module = uncompiled(ddp.module)
         if module in _LATEST and (earlier := _LATEST[module]()):
             if isinstance(earlier._mode, LocalSteps):  # The new DDP has given every rank the weights of rank 0.
                 earlier._mode.agreed.apart = False

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradcomp_lightning.log import announce
-from gradcomp_lightning.sync.collectives import all_gather
+from gradcomp_lightning.sync.collectives import gather_equal
 
 # The node's number as set by torchrun and Accelerate, by Lightning's launcher, and by SLURM.
 _NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
@@ -38,10 +38,8 @@ def ranks_by_machine(group: dist.ProcessGroup, device: torch.device, per_machine
         return [list(range(first, min(first + per_machine, size))) for first in range(0, size, per_machine)]
     node = next((os.environ[name] for name in _NODE_VARIABLES if name in os.environ), "")
     own = torch.tensor([zlib.crc32(part.encode()) for part in (socket.gethostname(), node)], device=device)
-    everyone = own.new_empty(2 * size)
-    all_gather(everyone, own, group=group)
     machines: dict[tuple[int, ...], list[int]] = {}
-    for rank, key in enumerate(everyone.view(size, 2).tolist()):
+    for rank, key in enumerate(gather_equal(own, group).tolist()):
         machines.setdefault(tuple(key), []).append(rank)
     return list(machines.values())
 

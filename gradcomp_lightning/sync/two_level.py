@@ -17,14 +17,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradcomp_lightning.engine.exchange import Waits
 from gradcomp_lightning.methods.codec import Codec, Step
 from gradcomp_lightning.ops import Payload, Source, accumulate
-from gradcomp_lightning.sync.collectives import GroupExchange, Link, all_gather, pack_rows, reduce_scatter, unpack_rows
+from gradcomp_lightning.sync.collectives import (
+    GroupExchange,
+    Link,
+    gather_equal,
+    pack_rows,
+    reduce_scatter,
+    unpack_rows,
+)
 from gradcomp_lightning.sync.topology import Machines
-
-
-def _gather_inside(tensor: Tensor, inside: dist.ProcessGroup) -> Tensor:
-    stacked = tensor.new_empty(inside.size(), *tensor.shape)
-    all_gather(stacked.view(-1), tensor.view(-1), group=inside)
-    return stacked
 
 
 class SharedLink(Link):
@@ -42,13 +43,13 @@ class SharedLink(Link):
         reduce_scatter(share, padded, group=self.inside)
         del padded
         yield from super().average(share)
-        tensor.copy_(_gather_inside(share, self.inside).view(-1)[: len(tensor)])
+        tensor.copy_(gather_equal(share, self.inside).view(-1)[: len(tensor)])
 
     def _in_shares(self, transfer: Callable[[Tensor], Waits[Tensor]], rows: Tensor) -> Waits[Tensor]:
         ranks, length = self.inside.size(), rows.shape[1]
         share = pad(rows, (0, -length % ranks)).view(len(rows), ranks, -1)[:, self.inside.rank()].contiguous()
         received = yield from transfer(share)
-        return _gather_inside(received, self.inside).transpose(0, 1).flatten(1)[:, :length].contiguous()
+        return gather_equal(received, self.inside).transpose(0, 1).flatten(1)[:, :length].contiguous()
 
     def gather(self, row: Tensor) -> Waits[Tensor]:
         # A user's encoder may be random, and shares of different payloads would not fit together.
@@ -94,8 +95,8 @@ class TwoLevelExchange(GroupExchange):
 
     def gather_reports(self, report: Payload) -> Waits[Payload]:
         row = pack_rows({name: tensor[None] for name, tensor in report.items()})
-        rows = yield from self.link.gather(_gather_inside(row, self.inside).view(1, -1))
+        rows = yield from self.link.gather(gather_equal(row, self.inside).view(1, -1))
         return unpack_rows(rows.view(-1, row.shape[1]), report)
 
     def unite(self, flags: Tensor) -> Waits[Tensor]:
-        return (yield from super().unite(self.either(_gather_inside(flags, self.inside))))
+        return (yield from super().unite(self.either(gather_equal(flags, self.inside))))

@@ -19,7 +19,7 @@ def run_check(*arguments):
 def test_it_passes_and_forecasts_from_the_link(monkeypatch):
     measure = preflight.measure_link
     monkeypatch.setattr(preflight, "_LARGEST_PROBE", 2**20)
-    monkeypatch.setattr(preflight, "measure_link", lambda device: measure(device) and 1e-6)
+    monkeypatch.setattr(preflight, "measure_link", lambda device: measure(device)._replace(per_byte=1e-6))
     (code, text), *others = on_ranks(lambda rank: run_check("--parameters", "10M", "--step-ms", "3000"), 3)
     assert (code, others) == (0, [(0, "")] * 2)
     assert "ok      all-to-all" in text

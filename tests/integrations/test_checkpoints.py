@@ -13,7 +13,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
-from torch.nn.utils import parameters_to_vector
 
 from gradcomp_lightning import GradientProcessingCallback
 from gradcomp_lightning.sync.checkpoint import load_rank_state
@@ -195,8 +194,9 @@ def test_saving_after_an_exception(spec, failing, tmp_path):
     assert (tmp_path / "m/last.ckpt").exists()
     resumed = on_ranks(lambda rank: [fit(spec, 9, path), fit(spec, 9)])
     assert_identical(resumed[0][0], resumed[1][0])
-    end, expected, start = (parameters_to_vector(weights).cpu() for weights in (*resumed[0], weights_of(Resumable())))
-    assert (end - expected).norm() <= (0 if len(failing) == 2 else 0.8) * (start - expected).norm()
+    # Under local steps the unfinished round is lost: four of Adam's steps, and the outer step on top.
+    tolerance = 0 if len(failing) == 2 else 0.04 if spec == "fast-link" else 0.02
+    torch.testing.assert_close(*resumed[0], rtol=0, atol=tolerance)
 
 
 def test_a_killed_rank_ends_the_others_and_the_run_resumes(tmp_path):

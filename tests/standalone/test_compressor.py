@@ -1,3 +1,4 @@
+import pickle
 from unittest import mock
 
 import pytest
@@ -115,6 +116,38 @@ def test_compress_all_encodes_many_tensors_at_once(spec):
     with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as steps:
         GradientCompressor(spec).compress_all(gradients)
     assert steps.call_count == 1
+
+
+@pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "none"])
+def test_a_payload_from_a_batch_pickles_at_its_own_size(spec):
+    packed = GradientCompressor(spec).compress_all({str(index): torch.randn(140, 150) for index in range(20)})["3"]
+    assert len(pickle.dumps(packed)) < packed.nbytes + 3000
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1e17, torch.float32), (1e25, torch.float64)])
+def test_huge_gradients_go_dense_and_spare_their_neighbours(size, dtype):
+    gradients = {name: torch.randn(80, 150, dtype=dtype) * (1 if name == "b" else size) for name in "abcd"}
+    compressor = GradientCompressor("topk")
+    packed = compressor.compress_all(gradients)
+    assert_identical(compressor.decompress(packed["a"]), gradients["a"])
+    assert_identical(packed["b"].data, GradientCompressor("topk").compress(gradients["b"], "b").data)
+
+
+@pytest.mark.parametrize("spec", ["natural", "default"])
+def test_state_carries_over_from_compress_to_compress_all(spec):
+    first, second = GradientCompressor(spec), GradientCompressor(spec)
+    for name, gradient in named(0).items():
+        first.compress(gradient, name)
+    second.load_state_dict(first.state_dict())
+    assert_identical(*([one.data for one in each.compress_all(named(1)).values()] for each in (first, second)))
+
+
+def test_a_shape_is_remembered_after_its_batch_has_broken_up():
+    compressor = GradientCompressor("topk")
+    compressor.compress_all({name: torch.randn(500) for name in "ab"})
+    compressor.compress(torch.randn(500), "a")
+    with pytest.raises(ValueError, match="'b' had the shape"):
+        compressor.compress(torch.randn(600), "b")
 
 
 def test_stats():

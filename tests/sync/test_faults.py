@@ -18,6 +18,8 @@ def test_different_settings_are_named_on_every_rank():
             wrap(mlp(), "signsgd" if rank else "default")
         with pytest.raises(ValueError, match="loss scaling is False on rank 0 and True on rank 1"):
             wrap(mlp(), "default", scaler=torch.amp.GradScaler(DEVICE.type, enabled=rank == 1))
+        with pytest.raises(ValueError, match="overrides is"):
+            wrap(mlp(), "default;0.*=none;*.bias=signsgd" if rank else "default;*.bias=signsgd;0.*=none")
 
     on_ranks(run, 3)
 
