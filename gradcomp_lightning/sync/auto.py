@@ -14,7 +14,7 @@ class Cost(NamedTuple):
     """The power of the number of ranks with which those steps grow, from runs on 2 and 8 ranks."""
 
 
-_COSTS = {"fast-link": Cost(30, 1.15, 0.1), "slow-link": Cost(220, 1.3, 0.4), "very-slow-link": Cost(570, 1.6, 0.65)}
+_COSTS = {"fast-link": Cost(30, 1.15, 0.1), "slow-link": Cost(160, 1.3, 0.2), "very-slow-link": Cost(550, 1.55, 0.4)}
 # The arithmetic of compression and of the outer step, against a step's computing.
 _OVERHEAD = 0.1
 
