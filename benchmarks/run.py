@@ -81,7 +81,8 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=workload.bf16):
                 result |= workload.evaluate(model.eval())
         pathlib.Path(folder, "result").write_text(json.dumps(result))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # After one of torch's hooks, freeing the process group now and then deadlocks on the GIL.
 
 
 def recorded(journal: pathlib.Path | None) -> list[tuple[Run, Result]]:
