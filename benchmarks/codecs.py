@@ -9,6 +9,7 @@ more columns are meant for a GPU: `busy` is the time that it spends on encoding,
 """
 
 import argparse
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--inputs", nargs="+", choices=[*INPUTS, "all"], default=["25MiB"])
     parser.add_argument("--columns", nargs="+", choices=titles, default=usual)
     parser.add_argument("--seconds", type=float, default=0.2, help="per cell")
+    parser.add_argument("--passes", type=int, default=1, help="keep each cell's best of these, on a noisy machine")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -128,12 +130,21 @@ def main() -> None:
         gradients = {str(i): case.fill(torch.empty(s, device=DEVICE)).to(case.dtype) for i, s in enumerate(case.shapes)}
         flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
         other = flat.clone()
-        add, copy = (best_ms(lambda op=op, a=other, b=flat: op(a, b), 0.3, 1) for op in (Tensor.add_, Tensor.copy_))
+        best: dict[tuple[str, str], float] = {}
+        for _ in range(options.passes):
+            for spec in options.methods:
+                times = {
+                    (spec, name): ms for name, ms in measure(spec, gradients, options.columns, options.seconds).items()
+                }
+                for op in ("add_", "copy_"):
+                    times["", op] = best_ms(functools.partial(getattr(other, op), flat), options.seconds / 10, 1)
+                best |= {key: min(ms, best.get(key, math.inf)) for key, ms in times.items()}
+        add, copy = best["", "add_"], best["", "copy_"]
         print(f"\n{label}: `add_` takes {add:.3g} ms and a copy {copy:.3g} ms. In ms, and in multiples of `add_`:\n")
         print("| Method | " + " | ".join(titles[column] for column in options.columns) + " |")
         print("|---" * (1 + len(options.columns)) + "|")
         for spec in options.methods:
-            cells = measure(spec, gradients, options.columns, options.seconds).values()
+            cells = [best[spec, column] for column in options.columns]
             print(f"| `{spec}` | " + " | ".join(f"{ms:,.2f} ({ms / add:,.1f}x)" for ms in cells) + " |", flush=True)
 
 

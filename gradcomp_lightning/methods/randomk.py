@@ -9,7 +9,7 @@ from torch import Tensor
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.batches import equal_runs
 from gradcomp_lightning.methods.codec import Codec, Rounds, Site, Step, average_at
-from gradcomp_lightning.ops import Field, Layout, Shape, accumulate, mix_seed, settle
+from gradcomp_lightning.ops import Field, Layout, Shape, accumulate, mix_seed, settle, tiles
 from gradcomp_lightning.ops.hashing import random_words
 from gradcomp_lightning.ops.primitives import floor_divide, put, remainder
 
@@ -46,15 +46,18 @@ class RandomKCodec(Codec):
         return {"values": Field(torch.float32, sum(self.lengths))}
 
     def _positions(self, seed: Tensor) -> Tensor:
-        parts, device = [], self.layout.device
-        for run, count in self.runs:
-            size, start = self.layout.sizes[run.start], self.layout.offsets[run.start]
-            draws = random_words(mix_seed(seed, run.start), count + len(run))
-            pattern = floor_divide(torch.arange(0, count * size, size, device=device), count)
-            pattern.add_(remainder(draws[:count], size // count))
-            starts = torch.arange(start, start + len(run) * size, size, device=device)[:, None]
-            parts.append(remainder(pattern + draws[count:, None] % size, size).add_(starts).view(-1))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        device = self.layout.device
+        positions = torch.empty(sum(self.lengths), dtype=torch.int64, device=device)
+        for (run, count), part in zip(self.runs, positions.split(self.lengths), strict=True):
+            size, offset = self.layout.sizes[run.start], self.layout.offsets[run.start]
+            own_seed = mix_seed(seed, run.start)
+            turns = random_words(own_seed, len(run), skipped=count)[:, None] % size
+            offsets = torch.arange(offset, offset + len(run) * size, size, device=device)[:, None]
+            for start, stop in tiles.spans(count, device):
+                pattern = floor_divide(torch.arange(start * size, stop * size, size, device=device), count)
+                pattern.add_(remainder(random_words(own_seed, stop - start, skipped=start), size // count))
+                torch.add(remainder(pattern + turns, size), offsets, out=part.view(-1, count)[:, start:stop])
+        return positions
 
     def run(self, step: Step) -> Rounds:
         positions, x = self._positions(step.shared_seed), accumulate(step.source)

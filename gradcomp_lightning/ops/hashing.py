@@ -27,9 +27,11 @@ def mix_seed(seed: Tensor, salt: int) -> Tensor:
     return _scramble(seed + _signed((salt + 1) * GOLDEN)).bitwise_and_(2**63 - 1)
 
 
-def random_words(seed: Tensor, count: int) -> Tensor:
-    """The first `count` outputs of SplitMix64, as int64."""
-    return _scramble(torch.arange(1, count + 1, device=seed.device).mul_(_signed(GOLDEN)).add_(seed))
+def random_words(seed: Tensor, count: int, skipped: int = 0) -> Tensor:
+    """`count` outputs of SplitMix64, as int64, after the first `skipped`."""
+    return _scramble(
+        torch.arange(skipped + 1, skipped + count + 1, device=seed.device).mul_(_signed(GOLDEN)).add_(seed)
+    )
 
 
 class Noise:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradcomp_lightning import CompressedGradient, GradientCompressor, NoCompression
+from gradcomp_lightning.ops import tiles
 from gradcomp_lightning.standalone.tape import Recorder
 from tests.models import SHAPES, SPECS, Probe, deliver, gradients_at, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
@@ -148,6 +149,13 @@ def test_a_shape_is_remembered_after_its_batch_has_broken_up():
     compressor.compress(torch.randn(500), "a")
     with pytest.raises(ValueError, match="'b' had the shape"):
         compressor.compress(torch.randn(600), "b")
+
+
+def test_random_positions_do_not_depend_on_the_tile(monkeypatch):
+    packed = GradientCompressor("randomk:k=0.3").compress(torch.randn(5001))
+    expected = GradientCompressor().decompress(packed)
+    monkeypatch.setattr(tiles, "CPU_TILE", 256)
+    assert_identical(GradientCompressor().decompress(packed), expected)
 
 
 def test_stats():
