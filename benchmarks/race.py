@@ -63,6 +63,7 @@ def plot(curves: dict[str, list[tuple[float, float]]], target: float, title: str
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(8, 4.4), layout="constrained")
+    axes.set_prop_cycle(color=pyplot.get_cmap("tab20").colors)
     axes.axhline(target, color="0.6", linestyle=":", label="dense's loss")
     for name, points in curves.items():
         ours = not contenders.is_peer(name)
@@ -70,7 +71,7 @@ def plot(curves: dict[str, list[tuple[float, float]]], target: float, title: str
     axes.set(xscale="log", xlabel="wall time of a whole run, seconds", ylabel="validation loss at its end", title=title)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:g}"[0] in "235" else "")
-    axes.legend(fontsize=8)
+    figure.legend(loc="outside right center", fontsize=8)
     figure.savefig(path, dpi=110)
 
 
