@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcomp_lightning import CompressionMethod, NoCompression, register_compression
+from gradcomp_lightning import CompressionMethod, NoCompression, Quantization, register_compression
 from tests.ranks import DEVICE, FINAL_CHECKS
 
 
@@ -92,7 +92,8 @@ def wrap(model, spec, make_optimizer=lambda parameters: torch.optim.SGD(paramete
     ddp = DistributedDataParallel(model.to(DEVICE), **ddp_options)
     optimizer = make_optimizer(ddp.parameters())
     sync = spec and register_compression(ddp, spec, optimizer, scaler)
-    if sync:
+    halves = all(parameter.itemsize == 2 for parameter in ddp.parameters())
+    if sync and not (halves and sync.config.method == Quantization(16)):
         FINAL_CHECKS.append(functools.partial(_assert_fewer_bytes, sync.config, sync.meter))
     return ddp, optimizer, sync
 
