@@ -11,6 +11,7 @@ from gradcomp_lightning.engine.device import may_be_set
 from gradcomp_lightning.engine.exchange import Pending, Waits
 from gradcomp_lightning.engine.group import CompressedGroup, Group
 from gradcomp_lightning.engine.live_rows import LiveRows, clear_rows, pack_flags, unpack_flags
+from gradcomp_lightning.ops import primitives
 
 if TYPE_CHECKING:
     from gradcomp_lightning.engine.engine import Engine
@@ -128,8 +129,7 @@ class Transaction:
             yield from group.run(tensors, outs, engine.exchange, self._number, self.scale, self._idle)
             return
         if self.scale is not None and engine.compressed:
-            norms = torch._foreach_norm(tensors, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
-            self.watch(torch.stack(norms))
+            self.watch(primitives.norms(tensors))
         yield from group.run_dense(tensors, outs, engine.exchange)
 
     def _agree(self, note: Tensor | None) -> Waits[None]:

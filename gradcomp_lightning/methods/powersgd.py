@@ -54,16 +54,10 @@ class Matrices:
     """The matrices of a layout, with each run of equal ones as a batch."""
 
     def __init__(self, layout: Layout, runs: Sequence[range], shapes: Sequence[Shape]) -> None:
-        self.layout = layout
-        self._places = []
-        for run in runs:
-            rows, columns = shapes[run.start]
-            strides = (round_up(rows * columns, layout.align), columns, 1)
-            self._places.append(((len(run), rows, columns), strides, layout.offsets[run.start]))
+        self.layout, self._runs, self._shapes = layout, runs, shapes
 
     def batches(self, flat: Tensor) -> list[Tensor]:
-        start = flat.storage_offset()
-        return [flat.as_strided(shape, strides, start + offset) for shape, strides, offset in self._places]
+        return [self.layout.rows(flat, run).unflatten(1, self._shapes[run.start]) for run in self._runs]
 
 
 def orthonormalize(batches: list[Tensor]) -> None:

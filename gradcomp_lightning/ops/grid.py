@@ -80,8 +80,9 @@ def _round_up(scales: Tensor, dropped_bits: int) -> Tensor:
     return scales.view(torch.int32).add_(low).bitwise_and_(~low).view(torch.float32)
 
 
-def _signs(codes: Tensor) -> Tensor:
-    return torch.add(codes, codes).sub_(1).view(torch.int8)
+def _half_steps(grid: Grid, codes: Tensor) -> Tensor:
+    """Twice each code's distance from the middle of a grid that has no zero, as int8. At one bit, that is the sign."""
+    return torch.add(codes, codes).sub_(int(2 * grid.middle)).view(torch.int8)
 
 
 def _lowest_exponent(grid: Grid, scales: Tensor) -> Tensor:
@@ -126,7 +127,7 @@ def round_rows(
         return _round_natural(grid, x, work, noise)
     if grid.kind == "sign":
         codes = primitives.not_negative(x)
-        signs = work.copy_(_signs(codes))
+        signs = work.copy_(_half_steps(grid, codes))
         scales = primitives.row_dots(x, signs).abs_().div_(filled).bfloat16().float()
         x.addcmul_(signs, scales, value=-1)
         return codes, scales
@@ -167,5 +168,4 @@ def restore_rows(grid: Grid, codes: Tensor, scales: Tensor, out: Tensor) -> Tens
         return out
     if grid.keeps_zeros:
         return out.copy_(codes.sub(int(grid.middle)).view(torch.int8)).mul_(scales)
-    halves = torch.add(codes, codes).sub_(int(2 * grid.middle)).view(torch.int8)
-    return out.copy_(halves).mul_(scales if grid.kind == "sign" else scales / 2)
+    return out.copy_(_half_steps(grid, codes)).mul_(scales if grid.kind == "sign" else scales / 2)

@@ -67,7 +67,8 @@ def without(places: Tensor, *arrays: Tensor) -> list[Tensor]:
     """Flat arrays of one length, with the entries at `places` left out."""
     kept = arrays[0].new_ones(arrays[0].shape, dtype=torch.bool)
     if not kept.is_cpu:
-        return [array[kept.index_fill_(0, places, False)] for array in arrays]
+        kept.index_fill_(0, places, False)
+        return [array[kept] for array in arrays]
     kept.numpy()[places.numpy()] = False
     return [torch.from_numpy(array.numpy()[kept.numpy()]) for array in arrays]
 
@@ -75,9 +76,8 @@ def without(places: Tensor, *arrays: Tensor) -> list[Tensor]:
 def where_greater(values: Tensor, bounds: Sequence[int], limits: Sequence[int]) -> Tensor:
     """The positions at which `values[bounds[i] : bounds[i + 1]]` exceed `limits[i]`. The runs cover all values."""
     if not values.is_cpu:
-        return (values > repeat(values.new_tensor(limits), torch.tensor(bounds).diff().to(values.device))).nonzero()[
-            :, 0
-        ]
+        lengths = torch.tensor(bounds, device=values.device).diff()
+        return (values > repeat(values.new_tensor(limits), lengths)).nonzero()[:, 0]
     array, size = values.numpy(), bounds[-1]
     flags = np.empty(size + size // 8, bool)
     for (start, stop), limit in zip(itertools.pairwise(bounds), limits, strict=True):

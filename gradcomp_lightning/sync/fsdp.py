@@ -15,6 +15,7 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import Engine, Meter, Slot
 from gradcomp_lightning.engine.state import State, check_version, load_state, save_state
 from gradcomp_lightning.log import announce
+from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.sync.agreement import check_agreement
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.drift import DriftCheck
@@ -99,7 +100,7 @@ class HybridSync(Sync):
         step = self.engines[0].begin(scale, continued=not self._stepped)
         self._stepped = not self._optimizers.attached
         if scale is not None:  # An overflow in any shard skips the step, so it must roll back every shard.
-            norm = torch.stack(torch._foreach_norm(list(shards.values()), dtype=torch.float32)).sum()
+            norm = primitives.norms(list(shards.values())).sum()
             dist.all_reduce(norm, group=self._model.shards)
             step.watch(norm)
         step.submit(shards, idle=idle)

@@ -148,7 +148,9 @@ def test_checkpoints_of_every_format_version_resume(path):
     record = torch.load(path, weights_only=True)["gradcomp"]
 
     def run(rank):
-        weights = fit(spec, 9, path, Resumable(small=True), callbacks=(first := FirstState()))
+        weights = fit(spec, 9, path, model := Resumable(small=True), callbacks=(first := FirstState()))
+        assert model.trainer.world_size == 2
+        assert model.trainer.strategy.sync.get_stats().avg_compression_ratio > 1
         stored = record["ranks"][rank] if "ranks" in record else load_rank_state(FIXTURES / record["folder"], rank, 2)
         return weights, first.state, stored["sync"]
 

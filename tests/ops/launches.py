@@ -12,6 +12,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.codecs import INPUTS
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine import Engine, Slot, device, live_rows
 from gradcomp_lightning.ops import backend
@@ -19,7 +20,6 @@ from gradcomp_lightning.sync.outer_step import OuterStep
 from tests.models import SPECS
 
 LAYER = [(256, 256), (256, 1024), (1024, 256), (256,)]
-GPT2 = [(50257, 768), (1024, 768), *[(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768)] * 12]
 
 
 class Launches(TorchDispatchMode):
@@ -84,4 +84,4 @@ def test_the_outer_step_never_waits_and_factorizes_once():
 
 @pytest.mark.parametrize(("spec", "most"), [("default", 340), ("quantization", 50), ("topk", 90)])
 def test_launches_for_gpt2(spec, most):
-    assert sum(launches(spec, GPT2)) <= most
+    assert sum(launches(spec, INPUTS["gpt2"].shapes)) <= most

@@ -80,6 +80,8 @@ def test_a_flattened_round_steps_along_the_mean_of_flat_changes_by_a_fixed_lengt
         train(ddp, optimizer, rank, range(3))
         change = [before - after for before, after in zip(start, weights_of(ddp), strict=True)]
         sync.synchronize()
+        assert sync.group.size() == ranks
+        assert sync.get_stats().avg_compression_ratio > 2
         return change, [before - after for before, after in zip(start, weights_of(ddp), strict=True)]
 
     changes, steps = zip(*on_ranks(run, ranks), strict=True)
