@@ -1,4 +1,5 @@
 import gc
+import time
 
 import pytest
 import torch
@@ -83,7 +84,11 @@ def test_live_tensors_do_not_grow():
         train(ddp, optimizer, rank, range(3))
         early = live_bytes()
         train(ddp, optimizer, rank, range(3, 100))
-        assert live_bytes() <= early
+        # gloo's thread lets go of a transfer's buffers a moment after `wait` returns. A leak stays.
+        deadline = time.monotonic() + 10
+        while (late := live_bytes()) > early and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert late <= early
         state = tensors_of(sync.state_dict())
         assert all(state[name]["residual"].shape == weight.shape for name, weight in ddp.module.named_parameters())
         assert not any(tensors_of(wrap(mlp(), "topk:error_feedback=false")[2].state_dict()).values())
