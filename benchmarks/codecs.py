@@ -97,7 +97,7 @@ def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds
     work = {
         "encode": (lambda: step({}), 2),
         "both": (lambda: step(outs), 1),
-        "compressor": (lambda: [compressor.decompress(p) for p in compressor.compress_all(gradients).values()], 2),
+        "compressor": (lambda: compressor.decompress_all(compressor.compress_all(gradients)), 2),
         "textbook": (textbook(with_feedback), int(DEVICE.type != "cpu")),
     }
     if "compiled" in columns:

@@ -112,6 +112,8 @@ class Codec(ABC):
     """Whether `source.values` and `out` may be bf16 or fp16."""
     shared_state: tuple[str, ...] = ()
     """The kinds of `create_state` that are equal on all ranks. `DriftCheck` sees that they stay so."""
+    unsent_state: str | None = None
+    """The kind of `create_state` that holds what was not sent, if the codec keeps that in place of a residual."""
     sends_changes: bool = False
     """Whether the result is the sum of what `replay` gives for all steps so far."""
     splits: bool = False
@@ -143,7 +145,7 @@ class Codec(ABC):
         check_finite(payload)
 
     def split(self, payload: Payload) -> list[Payload]:
-        """Each tensor's own payload, which a codec for that tensor alone can replay."""
+        """Each tensor's own payload, which a codec for that tensor alone can replay. Concatenation undoes it."""
         raise NotImplementedError
 
 

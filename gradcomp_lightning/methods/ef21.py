@@ -39,6 +39,7 @@ class EF21Codec(WireCodec):
     takes_half = False
     sends_changes = True
     shared_state = ("estimate",)
+    unsent_state = "unsent"
 
     def __init__(self, top: WireCodec, momentum: float) -> None:
         super().__init__(top.wire)

@@ -57,7 +57,11 @@ class GradientCompressor:
 
     def decompress(self, packed: CompressedGradient) -> Tensor:
         """The tensor that `packed` stands for, in its original shape and dtype, on the device of its data."""
-        return self._receiver.decode(packed)
+        return self._receiver.decode([packed])[0]
+
+    def decompress_all(self, payloads: Mapping[str, CompressedGradient]) -> dict[str, Tensor]:
+        """`decompress` for each, under the same keys. Small tensors are decoded together, which is faster."""
+        return dict(zip(payloads, self._receiver.decode(list(payloads.values())), strict=True))
 
     def _compress(self, gradients: Batch) -> dict[str, CompressedGradient]:
         packed = {}
@@ -141,8 +145,9 @@ def _errors(group: CompressedGroup, payloads: list[Payload], norms: dict[str, fl
     """The norm of what each tensor left unsent."""
     if len(payloads) == 1:
         return [float(group.norms[1]) ** 0.5]
-    if group.residuals:
-        return primitives.norms(list(group.residuals.values())).tolist()
+    unsent = group.method_state[kind] if (kind := group.codec.unsent_state) else group.residual
+    if unsent is not None:
+        return primitives.norms(group.layout.views(unsent)).tolist()
     sent = primitives.norms([payload["values"] for payload in payloads]).tolist()
     return [max(norms[name] ** 2 - norm**2, 0.0) ** 0.5 for name, norm in zip(group.names, sent, strict=True)]
 

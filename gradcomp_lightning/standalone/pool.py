@@ -33,11 +33,12 @@ class EnginePool:
         """The tensor's method, and whether its payload and error can be told apart from others' in one batch."""
         if slot not in self._routes:
             method = self._config.method_for(slot.name).for_tensor(slot.shape, slot.dtype)
-            separable = method is None or (
-                self._config.decay_for(method) > 0 and method.codec([slot.shape], Site()).splits
-            )
-            self._routes[slot] = method, separable
+            self._routes[slot] = method, method is None or self._separable(method, slot.shape)
         return self._routes[slot]
+
+    def _separable(self, method: CompressionMethod, shape: Shape) -> bool:
+        codec = method.codec([shape], Site())
+        return codec.splits and (self._config.decay_for(method) > 0 or codec.unsent_state is not None)
 
     def batches(self, gradients: Batch) -> list[Batch]:
         """Sort tensors into those that can take a step together.

@@ -1,4 +1,7 @@
-"""Decodes a payload by running its codec on the sender's messages."""
+"""Decodes payloads by running their codec on the sender's messages."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,30 +13,53 @@ from gradcomp_lightning.ops import Source
 from gradcomp_lightning.standalone.compressed import LIVE_ROWS, CompressedGradient
 from gradcomp_lightning.standalone.tape import Player
 
+# Entries per batch. Beyond that, copying the results apart costs more than the calls that it saves.
+_BATCH = 2**19
+
 
 class Receiver:
     def __init__(self) -> None:
         self.totals: dict[str, tuple[int, Tensor]] = {}
         """For methods that send changes: by name, the latest step and the sum up to it."""
-        self._codecs: dict[str, tuple[object, Codec]] = {}
+        self._codecs: dict[tuple[str, bool], tuple[object, Codec]] = {}
+        """By name: the latest codec for that tensor alone, and for a batch that starts with it."""
 
-    def decode(self, packed: CompressedGradient) -> Tensor:
-        if isinstance(packed.method, NoCompression):
-            return packed.data["values"].view(packed.original_shape).clone()
-        site = Site(next(iter(packed.data.values())).device, packed.seed)
-        key = (packed.method, packed.original_shape, site)
-        if self._codecs.get(packed.name, (None,))[0] != key:
-            self._codecs[packed.name] = key, packed.method.codec([packed.original_shape], site)
-        codec = self._codecs[packed.name][1]
+    def decode(self, payloads: Sequence[CompressedGradient]) -> list[Tensor]:
+        """Tensors that share no memory with each other, or with the payloads."""
+        results: dict[int, Tensor] = {}
+        codecs: dict[int, Codec] = {}
+        for place, packed in enumerate(payloads):
+            if isinstance(packed.method, NoCompression):
+                results[place] = packed.data["values"].view(packed.original_shape).clone()
+            else:
+                codecs[place] = self._codec([packed])
+        for places in _batches(payloads, codecs):
+            results.update(zip(places, self._replay([payloads[place] for place in places]), strict=True))
+        for place, codec in codecs.items():
+            packed, result = payloads[place], results[place]
+            if LIVE_ROWS in packed.data:
+                clear_rows(result, unpack_flags(packed.data[LIVE_ROWS], len(result)))
+            results[place] = (self._add_up(packed, result) if codec.sends_changes else result).to(packed.dtype)
+        return [results[place] for place in range(len(payloads))]
 
-        flat, number = codec.layout.zeros(), torch.tensor(packed.step, device=site.device)
+    def _codec(self, batch: list[CompressedGradient]) -> Codec:
+        first, shapes = batch[0], [packed.original_shape for packed in batch]
+        slot, key = (first.name, len(batch) > 1), (first.method, shapes, _site(first))
+        if self._codecs.get(slot, (None,))[0] != key:
+            self._codecs[slot] = key, first.method.codec(shapes, _site(first))
+        return self._codecs[slot][1]
+
+    def _replay(self, batch: list[CompressedGradient]) -> list[Tensor]:
+        first = batch[0]
+        codec, site, tape = self._codec(batch), _site(first), first.data
+        if len(batch) > 1:
+            tape = {name: torch.cat([packed.data[name] for packed in batch]) for name in codec.fields()}
+        flat, number = codec.layout.zeros(), torch.tensor(first.step, device=site.device)
         with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
-            for _ in Player(packed.data).carry(codec.replay(Step(Source(flat), flat, number, site))):
+            for _ in Player(tape).carry(codec.replay(Step(Source(flat), flat, number, site))):
                 pass
-        result = codec.layout.views(flat)[0]
-        if LIVE_ROWS in packed.data:
-            clear_rows(result, unpack_flags(packed.data[LIVE_ROWS], len(result)))
-        return (self._add_up(packed, result) if codec.sends_changes else result).to(packed.dtype)
+        views = codec.layout.views(flat)
+        return views if len(batch) == 1 else [view.clone() for view in views]
 
     def _add_up(self, packed: CompressedGradient, change: Tensor) -> Tensor:
         latest, total = self.totals.get(packed.name, (-1, change))
@@ -48,3 +74,26 @@ class Receiver:
             )
         self.totals[packed.name] = packed.step, total
         return total.clone()
+
+
+def _site(packed: CompressedGradient) -> Site:
+    return Site(next(iter(packed.data.values())).device, packed.seed)
+
+
+def _batches(payloads: Sequence[CompressedGradient], codecs: Mapping[int, Codec]) -> Iterator[list[int]]:
+    """The places of payloads that can be decoded end to end, given each one's own codec. Equal shapes are adjacent."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for place in sorted(codecs, key=lambda place: payloads[place].original_shape):
+        codec = codecs[place]
+        alike[(payloads[place].method, codec.layout.device) if codec.splits else place].append(place)
+    for places in alike.values():
+        batch: list[int] = []
+        filled = 0
+        for place in places:
+            size = codecs[place].layout.size
+            if batch and filled + size > _BATCH:
+                yield batch
+                batch, filled = [], 0
+            batch.append(place)
+            filled += size
+        yield batch

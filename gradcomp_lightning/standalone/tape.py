@@ -19,14 +19,14 @@ class Recorder(Exchange):
         self.tape[message.name] = message.tensor.clone()
         return super().average(message)
 
-    def gather(self, payload: Payload, prefix: str = "") -> Waits[Payload]:
-        self.tape.update({prefix + name: tensor for name, tensor in payload.items()})
+    def gather(self, payload: Payload) -> Waits[Payload]:
+        self.tape.update(payload)
         return super().gather(payload)
 
     def average_packed(self, message: Packed) -> Waits[None]:
-        payloads = yield from self.gather(message.wire.encode(message.source, message.seed), message.prefix)
-        if message.out is not None:
-            message.wire.decode(payloads, message.out)
+        earlier = self.take()
+        yield from super().average_packed(message)
+        self.tape = earlier | {message.prefix + name: tensor for name, tensor in self.tape.items()}
 
 
 class Player(Exchange):

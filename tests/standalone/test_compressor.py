@@ -6,7 +6,7 @@ import torch
 
 from gradcomp_lightning import CompressedGradient, GradientCompressor, NoCompression
 from gradcomp_lightning.ops import tiles
-from gradcomp_lightning.standalone.tape import Recorder
+from gradcomp_lightning.standalone.tape import Player, Recorder
 from tests.models import SHAPES, SPECS, Probe, deliver, gradients_at, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 
@@ -93,7 +93,9 @@ def test_a_residual_follows_its_name_between_compress_and_compress_all():
     torch.testing.assert_close(-delivered.cpu(), compressor.state_dict()["tensors"]["weights.0"]["state"]["residual"])
 
 
-@pytest.mark.parametrize("spec", ["topk", "quantization", "signsgd:warmup_steps=2", "topk:block_size=16,bits=2"])
+@pytest.mark.parametrize(
+    "spec", ["topk", "quantization", "signsgd:warmup_steps=2", "topk:block_size=16,bits=2", "ef21:warmup_steps=1"]
+)
 def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec):
     together, alone = GradientCompressor(spec), GradientCompressor(spec)
     for step in range(6):
@@ -111,12 +113,33 @@ def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec)
     assert together.get_stats().total_communication_reduction == alone.get_stats().total_communication_reduction
 
 
-@pytest.mark.parametrize("spec", ["default", "topk", "signsgd"])
-def test_compress_all_encodes_many_tensors_at_once(spec):
+@pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "ef21"])
+def test_many_tensors_are_encoded_and_decoded_at_once(spec):
     gradients = {str(index): torch.randn(140, 150, device=DEVICE) for index in range(20)}
     with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as steps:
-        GradientCompressor(spec).compress_all(gradients)
-    assert steps.call_count == 1
+        packed = GradientCompressor(spec).compress_all(gradients)
+    with mock.patch.object(Player, "carry", autospec=True, side_effect=Player.carry) as replays:
+        GradientCompressor().decompress_all(packed)
+    assert steps.call_count == replays.call_count == 1
+
+
+@pytest.mark.parametrize("batch", [2**19, 25_000])
+def test_decompress_all_is_decompress_for_each_whatever_the_mix(batch, monkeypatch):
+    monkeypatch.setattr("gradcomp_lightning.standalone.receiver._BATCH", batch)
+    senders, together, alone = list(map(GradientCompressor, SPECS)), GradientCompressor(), GradientCompressor()
+    for step in range(3):
+        gradients = named(step) | {"half": named(step + 9, torch.bfloat16)["weights.0"]}
+        gradients["weights.1"][5] = 0
+        payloads = {
+            f"{name} by {spec}": packed
+            for spec, sender in zip(SPECS, senders, strict=True)
+            for name, packed in sender.compress_all(gradients).items()
+        }
+        results = together.decompress_all(payloads)
+        assert list(results) == list(payloads)
+        torch.testing.assert_close(results, {key: alone.decompress(packed) for key, packed in payloads.items()})
+        assert all(result.untyped_storage().nbytes() <= result.nbytes + 2**14 for result in results.values())
+    assert together.decompress_all({}) == {}
 
 
 @pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "none"])
@@ -188,6 +211,16 @@ def test_ef21_refuses_a_gap():
     assert_identical(receiver.decompress(packed[0]), receiver.decompress(packed[0]))
     with pytest.raises(ValueError, match="expects number 1, and this is number 2"):
         receiver.decompress(packed[2])
+
+
+def test_decompress_all_can_be_repeated_after_a_gap():
+    sender, receiver = GradientCompressor("ef21"), GradientCompressor()
+    steps = [sender.compress_all({name: torch.randn(100) for name in "ab"}) for _ in range(3)]
+    expected = [sender.decompress_all(step) for step in steps]
+    receiver.decompress_all(steps[0])
+    with pytest.raises(ValueError, match="every payload of 'b' in order"):
+        receiver.decompress_all({"a": steps[1]["a"], "b": steps[2]["b"]})
+    assert_identical([receiver.decompress_all(step) for step in steps[1:]], expected[1:])
 
 
 def test_bad_input_names_its_cause_and_loses_nothing():
