@@ -196,7 +196,8 @@ def select_largest(source: Source, chunks: Chunks, counts: Tensor, total: int) -
     totals, tallies = starts.new_zeros(sum(sizes)).split(sizes)
     own = x.new_empty(chunks.count * bins, dtype=torch.int16)
     pivots = x.new_empty(len(counts), dtype=torch.int32)
-    _first_round[grid](*tiles.inputs(source), starts, owners, x, totals, own, partials, **OPTIONS)
+    target = None if source.loaded else x
+    _first_round[grid](*tiles.inputs(source), starts, owners, target, totals, own, partials, **OPTIONS)
     for level in range(1, _ROUNDS.value):
         _next_round[grid](x, starts, owners, counts, totals, own, level, **OPTIONS)
     _tally[grid](owners, firsts, counts, totals, own, pivots, tallies, **OPTIONS)
@@ -208,6 +209,7 @@ def select_above(source: Source, chunks: Chunks, limits: Tensor) -> Selection:
     x = source.workspace(chunks.layout.size)
     partials = tiles.partial_norms(source, chunks.count)
     tallies = starts.new_zeros(3, chunks.count + 1)
-    _tally_above[(chunks.count,)](*tiles.inputs(source), starts, owners, limits, x, tallies, partials, **OPTIONS)
+    target = None if source.loaded else x
+    _tally_above[(chunks.count,)](*tiles.inputs(source), starts, owners, limits, target, tallies, partials, **OPTIONS)
     sums = tallies.cumsum(1)
     return _take(source, x, chunks, limits, sums, partials, int(sums[0, -1]))

@@ -22,7 +22,7 @@ def programs(size: int, each: tl.constexpr = TILE) -> int:
 
 
 def inputs(source: Source) -> tuple[Tensor, Tensor | None, float]:
-    return source.values, source.residual, float(source.decay)
+    return source.values, None if source.loaded else source.residual, float(source.decay)
 
 
 def strided(field: Tensor) -> tuple[Tensor, int]:
@@ -70,13 +70,14 @@ def store_span(ptr, start, stop, x):
 
 @triton.jit
 def accumulate_span(values_ptr, residual_ptr, decay, x_ptr, start, stop):
-    """Store and return a span of x, which is zero if it is not finite, and its sum of squares."""
+    """A span of x and its sum of squares. Unless `x_ptr` is None, it is stored, and is zero if it is not finite."""
     x = load_span(values_ptr, start, stop)
     if residual_ptr is not None:
         x += decay * load_span(residual_ptr, start, stop)
     energy = tl.sum(x * x)
-    x = tl.where(energy < _INFINITY, x, 0.0)
-    store_span(x_ptr, start, stop, x)
+    if x_ptr is not None:
+        x = tl.where(energy < _INFINITY, x, 0.0)
+        store_span(x_ptr, start, stop, x)
     return x, energy
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gradcomp_lightning.ops import Source, accumulate, backend, settle
+from gradcomp_lightning.ops import Source, accumulate, accumulated, backend, settle
 from tests.ops.cases import WIRES, decode, encode
 
 TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]
@@ -47,6 +47,9 @@ def launches(monkeypatch):
             wire = WIRES[name](shapes, "cpu")
             payload, _ = encode(wire, wire.layout.zeros(dtype), wire.layout.zeros(dtype))
             decode(wire, *[payload] * ranks, dtype=dtype)
+            if name in ("topk", "threshold"):
+                with accumulated(Source(wire.layout.zeros(dtype))) as source:
+                    wire.encode(source)
         return list(compiled)
 
     return record

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradcomp_lightning.ops import Layout, Source, ThresholdWire, TopKWire, accumulate, settle
+from gradcomp_lightning.ops import Layout, Source, ThresholdWire, TopKWire, accumulate, accumulated, settle
 from gradcomp_lightning.ops.chunks import CHUNK
 from tests.ops.cases import INPUTS, SHAPES, WIRES, assert_near, decode, encode, vector
 
@@ -107,6 +107,31 @@ def test_selection_across_chunks(kind, device, both):
     payload, expected = both(lambda: sparse.encode_above(Source(x), thresholds))
     torch.testing.assert_close(payload, expected, rtol=0, atol=0)
     assert_near(*both(lambda: decode(sparse, payload)))
+
+
+@pytest.mark.parametrize("residual_dtype", [torch.float32, torch.bfloat16, None])
+@pytest.mark.parametrize("name", ["topk", "threshold"])
+def test_selection_from_an_accumulated_source(name, residual_dtype, device, both):
+    wire = WIRES[name]([(5001,), (77,)], device)
+
+    def run():
+        residual = residual_dtype and vector(wire.layout, seed=1, dtype=residual_dtype)
+        source = Source(vector(wire.layout), residual, 0.5)
+        with accumulated(source) as inner:
+            payload = wire.encode(inner)
+        return payload, source.norms, residual
+
+    torch.testing.assert_close(*both(run))
+
+
+def test_selection_from_loaded_values_whose_squares_overflow(device, both):
+    wire = WIRES["topk"]([(5001,)], device)
+
+    def run():
+        x = vector(wire.layout) * 1e19
+        return wire.encode(Source(x, x, 0.0, loaded=True)), x
+
+    torch.testing.assert_close(*both(run), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("residual_dtype", [torch.float32, torch.bfloat16, None])
