@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from benchmarks import contenders
 from benchmarks.codecs import INPUTS
+from benchmarks.run import leave
 from examples.gpt import GPT
 from gradcomp_lightning import PowerSGD
 from gradcomp_lightning.ops import Shape
@@ -58,7 +59,7 @@ def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
         if rank == 0:
             ours, theirs = ours - idle, theirs - idle
             print(f"| {label} | {factors} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} |", flush=True)
-    dist.destroy_process_group()
+    leave()
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from benchmarks import contenders
+from benchmarks.run import leave
 from examples import gpt
 from gradcomp_lightning import CompressedDDPStrategy, enable_compression
 
@@ -92,7 +93,7 @@ def _rank(rank: int, options: argparse.Namespace) -> None:
                 cells.append(f"{1e3 * statistics.median(rounds):.1f}")
             if rank == 0:
                 print(f"| {width} | `{name}` | {' | '.join(cells)} |", flush=True)
-    dist.destroy_process_group()
+    leave()
 
 
 def main() -> None:

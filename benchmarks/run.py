@@ -38,6 +38,12 @@ class Run:
     """Steps before the clock and the byte counter start. If set, this is a timing run, and nothing is evaluated."""
 
 
+def leave() -> None:
+    """End a forked rank. Freeing gloo's process group right after a step can deadlock on the GIL, even in plain DDP."""
+    dist.barrier()
+    os._exit(0)
+
+
 def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=run.ranks)
     steps = run.steps or workload.steps
@@ -81,8 +87,7 @@ def _train(rank: int, run: Run, workload: Workload, folder: str) -> None:
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=workload.bf16):
                 result |= workload.evaluate(model.eval())
         pathlib.Path(folder, "result").write_text(json.dumps(result))
-    dist.barrier()
-    os._exit(0)  # After one of torch's hooks, freeing the process group now and then deadlocks on the GIL.
+    leave()
 
 
 def recorded(journal: pathlib.Path | None) -> list[tuple[Run, Result]]:
