@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradcomp_lightning.config import ConfigLike, resolve_config
@@ -18,7 +19,7 @@ from gradcomp_lightning.ops import Payload, primitives
 from gradcomp_lightning.standalone.compressed import LIVE_ROWS, CompressedGradient, CompressionMetadata
 from gradcomp_lightning.standalone.container import check_gradient
 from gradcomp_lightning.standalone.pool import Batch, EnginePool
-from gradcomp_lightning.standalone.receiver import Receiver
+from gradcomp_lightning.standalone.receiver import Receiver, Total
 from gradcomp_lightning.standalone.tape import Recorder
 
 # A batch's sum of squares must fit fp32, with room for the residuals.
@@ -57,12 +58,16 @@ class GradientCompressor:
 
     def decompress(self, packed: CompressedGradient) -> Tensor:
         """The tensor that `packed` stands for, in its original shape and dtype, on the device of its data."""
-        return self._receiver.decode([packed])[0]
+        return self._receiver.decode([_check_payload(packed, "The payload")])[0]
 
     def decompress_all(self, payloads: Mapping[str, CompressedGradient]) -> dict[str, Tensor]:
         """`decompress` for each, under the same keys. Small tensors are decoded together, which is faster."""
-        return dict(zip(payloads, self._receiver.decode(list(payloads.values())), strict=True))
+        if not isinstance(payloads, Mapping):
+            raise TypeError(f"decompress_all takes a dict of payloads, not a {type(payloads).__name__}.")
+        checked = [_check_payload(packed, f"The payload {key!r}") for key, packed in payloads.items()]
+        return dict(zip(payloads, self._receiver.decode(checked), strict=True))
 
+    @torch.inference_mode(False)  # State made in inference mode could not be updated outside it.
     def _compress(self, gradients: Batch) -> dict[str, CompressedGradient]:
         packed = {}
         for batch in self._pool.batches(gradients):
@@ -125,7 +130,7 @@ class GradientCompressor:
     def state_dict(self) -> State:
         """CPU copies of the state. They load with `weights_only=True`."""
         totals = self._receiver.totals.items()
-        received = {name: {"step": step, "total": total.to("cpu", copy=True)} for name, (step, total) in totals}
+        received = {name: {"step": at.step, "total": at.value.to("cpu", copy=True)} for name, at in totals}
         tensors = self._pool.states()
         return {"version": STATE_VERSION, "tensors": tensors, "calls": dict(self._calls), "received": received}
 
@@ -133,7 +138,14 @@ class GradientCompressor:
         check_version(state)
         self._pool.load(state.get("tensors", {}))
         self._calls = Counter(state.get("calls", {}))
-        self._receiver.totals = {name: (at["step"], at["total"]) for name, at in state.get("received", {}).items()}
+        self._receiver.totals = {name: Total(at["step"], at["total"]) for name, at in state.get("received", {}).items()}
+
+
+def _check_payload(packed: object, subject: str) -> CompressedGradient:
+    if not isinstance(packed, CompressedGradient):
+        remedy = " Read it with CompressedGradient.from_bytes first." if isinstance(packed, bytes) else ""
+        raise TypeError(f"{subject} must be a CompressedGradient, not {type(packed).__name__}.{remedy}")
+    return packed
 
 
 def _separate(parts: list[Payload]) -> list[Payload]:

@@ -1,7 +1,9 @@
 """Decodes payloads by running their codec on the sender's messages."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +19,24 @@ from gradcomp_lightning.standalone.tape import Player
 _BATCH = 2**19
 
 
+class Total(NamedTuple):
+    """The sum of a tensor's changes up to a step."""
+
+    step: int
+    value: Tensor
+    norm: float | None = None
+    """Of the sender's gradient at that step. It tells a repeat from another sender's payload."""
+
+
 class Receiver:
     def __init__(self) -> None:
-        self.totals: dict[str, tuple[int, Tensor]] = {}
-        """For methods that send changes: by name, the latest step and the sum up to it."""
+        self.totals: dict[str, Total] = {}
+        """By name, for methods that send changes."""
         self._codecs: dict[tuple[str, bool], tuple[object, Codec]] = {}
         """By name: the latest codec for that tensor alone, and for a batch that starts with it."""
 
     def decode(self, payloads: Sequence[CompressedGradient]) -> list[Tensor]:
-        """Tensors that share no memory with each other, or with the payloads."""
+        """Tensors that share no memory with each other, or with the payloads. An error changes no total."""
         results: dict[int, Tensor] = {}
         codecs: dict[int, Codec] = {}
         for place, packed in enumerate(payloads):
@@ -35,11 +46,13 @@ class Receiver:
                 codecs[place] = self._codec([packed])
         for places in _batches(payloads, codecs):
             results.update(zip(places, self._replay([payloads[place] for place in places]), strict=True))
+        totals = ChainMap({}, self.totals)
         for place, codec in codecs.items():
             packed, result = payloads[place], results[place]
             if LIVE_ROWS in packed.data:
                 clear_rows(result, unpack_flags(packed.data[LIVE_ROWS], len(result)))
-            results[place] = (self._add_up(packed, result) if codec.sends_changes else result).to(packed.dtype)
+            results[place] = (_add_up(totals, packed, result) if codec.sends_changes else result).to(packed.dtype)
+        self.totals.update(totals.maps[0])
         return [results[place] for place in range(len(payloads))]
 
     def _codec(self, batch: list[CompressedGradient]) -> Codec:
@@ -61,19 +74,25 @@ class Receiver:
         views = codec.layout.views(flat)
         return views if len(batch) == 1 else [view.clone() for view in views]
 
-    def _add_up(self, packed: CompressedGradient, change: Tensor) -> Tensor:
-        latest, total = self.totals.get(packed.name, (-1, change))
-        if packed.step == 0:
-            total = change
-        elif packed.step == latest + 1 and total.shape == change.shape:
-            total = change.add_(total.to(change.device))
-        elif packed.step != latest:
-            raise ValueError(
-                f"{packed.method.name} sends changes, so one compressor must decompress every payload of "
-                f"{packed.name!r} in order. It expects number {latest + 1}, and this is number {packed.step}."
-            )
-        self.totals[packed.name] = packed.step, total
-        return total.clone()
+
+def _add_up(totals: MutableMapping[str, Total], packed: CompressedGradient, change: Tensor) -> Tensor:
+    latest, total, norm = totals.get(packed.name, Total(-1, change))
+    if packed.step == 0:
+        total = change
+    elif packed.step == latest + 1 and total.shape == change.shape:
+        total = change.add_(total.to(change.device))
+    elif packed.step != latest:
+        raise ValueError(
+            f"{packed.method.name} sends changes, so one compressor must decompress every payload of "
+            f"{packed.name!r} in order. It expects number {latest + 1}, and this is number {packed.step}."
+        )
+    elif norm is not None and not math.isclose(norm, packed.metadata.original_norm, rel_tol=1e-5):
+        raise ValueError(
+            f"{packed.method.name} sends changes, and {packed.name!r} already had another payload number {latest}. "
+            "Use one compressor for each sender."
+        )
+    totals[packed.name] = Total(packed.step, total, packed.metadata.original_norm)
+    return total.clone()
 
 
 def _site(packed: CompressedGradient) -> Site:

@@ -213,14 +213,42 @@ def test_ef21_refuses_a_gap():
         receiver.decompress(packed[2])
 
 
-def test_decompress_all_can_be_repeated_after_a_gap():
+def test_a_failed_decompress_all_changes_nothing():
     sender, receiver = GradientCompressor("ef21"), GradientCompressor()
-    steps = [sender.compress_all({name: torch.randn(100) for name in "ab"}) for _ in range(3)]
-    expected = [sender.decompress_all(step) for step in steps]
-    receiver.decompress_all(steps[0])
-    with pytest.raises(ValueError, match="every payload of 'b' in order"):
-        receiver.decompress_all({"a": steps[1]["a"], "b": steps[2]["b"]})
-    assert_identical([receiver.decompress_all(step) for step in steps[1:]], expected[1:])
+    packed = {str(step): sender.compress(torch.randn(100), "x") for step in range(5)}
+    expected = {step: sender.decompress(one) for step, one in packed.items()}
+    receiver.decompress(packed.pop("0"))
+    with pytest.raises(ValueError, match="expects number 3, and this is number 4"):
+        receiver.decompress_all({step: packed[step] for step in "124"})
+    assert_identical(receiver.decompress_all(packed), {step: expected[step] for step in packed})
+
+
+def test_ef21_refuses_a_second_sender():
+    senders, receiver = {name: GradientCompressor("ef21") for name in "ab"}, GradientCompressor()
+    first, second = ({name: one.compress(torch.randn(100), "x") for name, one in senders.items()} for _ in range(2))
+    receiver.decompress_all(first)
+    with pytest.raises(ValueError, match="one compressor for each sender"):
+        receiver.decompress_all(second)
+
+
+def test_what_is_no_payload_is_named():
+    compressor = GradientCompressor("topk")
+    packed = compressor.compress(torch.randn(100))
+    with pytest.raises(TypeError, match="a dict of payloads, not a list"):
+        compressor.decompress_all([packed])
+    with pytest.raises(TypeError, match=r"payload 'b' must be a CompressedGradient, not bytes\. Read it with"):
+        compressor.decompress_all({"a": packed, "b": packed.to_bytes()})
+    with pytest.raises(TypeError, match="must be a CompressedGradient, not dict"):
+        compressor.decompress({"a": packed})
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_inference_mode_comes_and_goes(spec):
+    mixed, plain = GradientCompressor(spec), GradientCompressor(spec)
+    for step in range(3):
+        with torch.inference_mode(step != 1):
+            results = mixed.decompress_all(mixed.compress_all(named(step)))
+        assert_identical(results, plain.decompress_all(plain.compress_all(named(step))))
 
 
 def test_bad_input_names_its_cause_and_loses_nothing():
