@@ -20,6 +20,7 @@ from tests.integrations.loops import (
 )
 from tests.models import loss_at, mlp, tensors_of, weights_of
 from tests.ranks import DEVICE, assert_identical, on_ranks
+from tests.sync.test_auto import link_of
 
 
 def outcome(accelerator, compression, model):
@@ -162,8 +163,9 @@ def test_auto_chooses_and_ends_on_one_model():
     def run(rank):
         compression = enable_compression(accelerator := Accelerator(), "auto")
         model, optimizer = prepared(accelerator)
-        accelerate_steps(accelerator, model, optimizer, range(14))
-        assert not compression.sync.config.auto
+        with link_of(1e-4):
+            accelerate_steps(accelerator, model, optimizer, range(14))
+        assert compression.sync.config.local_steps > 1
         return outcome(accelerator, compression, model)
 
     first, second = on_launched_ranks(run)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 import yaml
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
 from gradcomp_lightning import CompressionConfig, TopK
 from gradcomp_lightning.config import resolve_config
@@ -73,11 +74,14 @@ def test_the_exit_status_passes_through(processes, tmp_path):
     assert status(start(*flags, "sh", script)) == 7
 
 
-def test_a_signal_reaches_the_ranks(tmp_path):
+def test_a_signal_reaches_the_ranks(tmp_path, monkeypatch):
+    # torch's launcher knows its ranks only once it has started them all. It then polls them.
+    poll, polling = SubprocessContext._poll, tmp_path / "polling"
+    monkeypatch.setattr(SubprocessContext, "_poll", lambda context: polling.touch() or poll(context))
     script = written(tmp_path / "wait.sh", 'echo $$ > "$1/$RANK.new"; mv "$1/$RANK.new" "$1/$RANK.pid"; exec sleep 200')
     flags = ["--cpu", "--num_processes", 2, "--main_process_port", free_port(), "--no_python"]
     process = start(*flags, "sh", script, tmp_path)
-    while len(files := list(tmp_path.glob("*.pid"))) < 2 and process.is_alive():
+    while (len(files := list(tmp_path.glob("*.pid"))) < 2 or not polling.exists()) and process.is_alive():
         time.sleep(0.1)
     process.terminate()
     assert status(process) == 128 + signal.SIGTERM
@@ -157,6 +161,7 @@ class Halved(CompressionMethod, name="mytopk"):
 accelerate_steps(accelerator, *prepared(accelerator), range(2))
 run = accelerator._gradcomp.run
 assert (accelerator.num_processes, run.config.method, round(run.metrics()["compression/ratio"])) == (2, Halved(4), 2)
+accelerator.end_training()
 """
 
 

@@ -13,6 +13,7 @@ from gradcomp_lightning.integrations import runner
 from tests.integrations.loops import PROCESSING, adamw, assert_matches_plain_ddp, on_launched_ranks
 from tests.models import batch_at, mlp, weights_of
 from tests.ranks import DEVICE, assert_identical
+from tests.sync.test_auto import link_of
 
 
 class Classifier(nn.Sequential):
@@ -81,8 +82,9 @@ def test_auto_keeps_its_choice_on_resume(tmp_path):
     def run(rank, resume):
         trainer = trainer_for(tmp_path, 14, save_strategy="steps", save_steps=11)
         compression = enable_compression(trainer, "auto")
-        trainer.train(resume and str(tmp_path / "checkpoint-11"))
-        assert not compression.sync.config.auto
+        with link_of(1e9 if resume else 1e-4):
+            trainer.train(resume and str(tmp_path / "checkpoint-11"))
+        assert compression.sync.config.local_steps > 1
         return weights_of(trainer.model), compression.get_stats().avg_compression_ratio
 
     whole = on_launched_ranks(lambda rank: run(rank, False))
