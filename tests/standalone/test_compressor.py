@@ -224,6 +224,7 @@ def test_a_failed_decompress_all_changes_nothing():
 
 
 def test_ef21_refuses_a_second_sender():
+    torch.manual_seed(0)
     senders, receiver = {name: GradientCompressor("ef21") for name in "ab"}, GradientCompressor()
     first, second = ({name: one.compress(torch.randn(100), "x") for name, one in senders.items()} for _ in range(2))
     receiver.decompress_all(first)
