@@ -53,7 +53,7 @@ class SparseWire(Wire):
 
     def split(self, payload: Payload) -> list[Payload]:
         """Reads the counts on the host."""
-        if "values" not in payload:
+        if not self.splits:
             raise ValueError("Quantized values share their scales between tensors, so the payload cannot be split.")
         lengths = starts_of(payload["counts"])[self.chunks.table.firsts].diff().tolist()
         parts = zip(

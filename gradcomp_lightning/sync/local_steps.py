@@ -107,7 +107,7 @@ class LocalSteps(Mode):
             return
         ages = [(self._local - phase) % self.config.local_steps for phase in self._phases]
         for fragment, age in zip(self.fragments, ages, strict=True):
-            if age in (self._delay, 0):
+            if age in (self._delay, 0):  # At 0, only a change from a state that was saved with other fragments.
                 fragment.land()
             else:
                 fragment.advance()
