@@ -39,7 +39,7 @@ class CompressionConfig(Settings):
         balance_rows: Whether a gradient's small rows are scaled up first, where large ones would crowd them out.
         outer_optimizer: The name of an `OuterOptimizer`. "auto": "sgd" if another `outer_` setting is given, and
             else "adaptive".
-        sync_delay: The steps for which a fragment's pseudo-gradients are on the link, from 1 to `local_steps`.
+        sync_delay: The steps for which a fragment's pseudo-gradients are on the link, from 0 to `local_steps`.
             None: a quarter of a round, at most 4, and more once the link has been measured to need it.
 
     Raises:
@@ -99,7 +99,7 @@ class CompressionConfig(Settings):
             self.require(local or self.auto or unset, name, "left out unless local_steps is above 1")
         if self.sync_delay is not None:
             self.require(local, "sync_delay", "left out unless local_steps is above 1")
-            self.require(1 <= self.sync_delay <= self.local_steps, "sync_delay", "from 1 to local_steps")
+            self.require(0 <= self.sync_delay <= self.local_steps, "sync_delay", "from 0 to local_steps")
         self.require(not (local and self.auto), "local_steps", "1 with auto, which chooses it")
 
     @classmethod

@@ -10,7 +10,7 @@ from benchmarks.race.timing import Timing
 from benchmarks.race.tuning import Tuning
 from benchmarks.run import Result
 from gradcomp_lightning.config import resolve_config
-from gradcomp_lightning.local_sgd.rounds import shortest_delay
+from gradcomp_lightning.local_sgd.rounds import delay_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def with_fixed_delay(spec: str) -> str:
     config = resolve_config(spec)
     if config.local_steps == 1:
         return spec
-    return dataclasses.replace(config, sync_delay=config.sync_delay or shortest_delay(config.local_steps)).to_spec()
+    return dataclasses.replace(config, sync_delay=delay_of(config)).to_spec()
 
 
 class Contest:

@@ -15,15 +15,16 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)
 
 
+def words(tensor: Tensor) -> Tensor:
+    """A tensor's bits as flat integers. Long words are summed faster, and changes of sign do not cancel in them."""
+    flat = _in_memory_order(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    fits = flat.numel() and flat.nbytes % 8 == 0 and flat.storage_offset() * flat.itemsize % 8 == 0
+    return flat.view(torch.int64 if fits else _WORDS[flat.itemsize])
+
+
 def checksums(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """A wrapping sum of each tensor's bits. It is the same in any order of addition, and copies nothing."""
-    sums = []
-    for tensor in tensors:
-        flat = _in_memory_order(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-        # Long words are faster, and changes of sign do not cancel in them.
-        fits = flat.numel() and flat.nbytes % 8 == 0 and flat.storage_offset() * flat.itemsize % 8 == 0
-        words = flat.view(torch.int64 if fits else _WORDS[flat.itemsize])
-        sums.append(words.sum().to(device))
+    sums = [words(tensor).sum().to(device) for tensor in tensors]
     return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
 
 

@@ -206,6 +206,7 @@ class LocalSGD(Rounds):
         """Leave the shared model in place."""
         self._probe.fault = None
         self._view.remove()
+        self.model.detector.release()
 
     def state_dict(self) -> State:
         self._end_probe()

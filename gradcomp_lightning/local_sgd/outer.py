@@ -241,7 +241,7 @@ class AdaptiveOuter(OuterOptimizer, name="adaptive"):
             first_pace.copy_(torch.where(first_pace > 0, first_pace, pace.nan_to_num(0, 0)))
             trust.copy_(torch.minimum(_ramp(cosine, *_COSINES), _ramp(pace / first_pace, *_PACES)))
             if index in longer:
-                longer[index].sub_(pseudo_grad).mul_(trust).masked_fill_(pseudo_grad == 0, 0)
+                longer[index].sub_(pseudo_grad).mul_(pseudo_grad.sign().abs_().mul_(trust))
         return longer
 
     def before_compression(self, pseudo_grads: list[Tensor], state: OuterState) -> tuple[list[Tensor], Tensor | None]:

@@ -242,12 +242,16 @@ def _without_decay(pseudo_grad: Tensor, weight: Tensor, history: History) -> Ten
     if history.sent_decay == 1:
         return pseudo_grad
     learnt = pseudo_grad.sub(weight, alpha=1 - history.sent_decay)
-    return learnt.masked_fill_(learnt.abs() <= weight.abs().mul_(_DECAY_ROUNDING), 0)
+    return learnt.mul_(learnt.abs().gt_(weight.abs().mul_(_DECAY_ROUNDING)))  # A mask of bools is slower on a CPU.
 
 
 def shortest_delay(period: int) -> int:
     """The steps from the start of a fragment's sync to its finish, unless the link needs more."""
     return min(max(period // 4, 1), _LONGEST_DELAY)
+
+
+def delay_of(config: CompressionConfig) -> int:
+    return shortest_delay(config.local_steps) if config.sync_delay is None else config.sync_delay
 
 
 def fragment_count(period: int) -> int:
@@ -321,7 +325,7 @@ class Rounds(Averager):
     @property
     def delay(self) -> int:
         """The steps from the start of a fragment's sync to its finish."""
-        return self.config.sync_delay or shortest_delay(self.config.local_steps)
+        return delay_of(self.config)
 
     def set_delay(self, delay: int | None) -> None:
         """It also applies to the fragments that are on the link."""
@@ -388,6 +392,8 @@ class Rounds(Averager):
         for fragment, age in zip(self.fragments, ages, strict=True):
             if age == 0:
                 fragment.start_sync()
+                if not self.delay:
+                    fragment.finish_sync()
 
     def _send_batch(self) -> None:
         """All that this step has queued leaves in one collective. If a hop takes several steps, batches overlap."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.engine.device import HostCopy
-from gradcomp_lightning.engine.fingerprints import checksums, sample
+from gradcomp_lightning.engine.fingerprints import sample, words
 from gradcomp_lightning.torch_compat import version_of
 
 # A checksum of all entries tells whether a parameter was written, and this many tell by how much.
@@ -79,13 +79,22 @@ class WriteDetector:
         self._device = device
         self.fingerprints: dict[str, Fingerprint] = {}
         self._versions: dict[str, int] = {}
+        self._views: dict[str, tuple[Tensor, Tensor]] = {}
         self._scan: _Scan | None = None
 
     def _take(self, names: Collection[str]) -> dict[str, Fingerprint]:
-        weights = [self._parameters[name].data for name in names]
-        samples = [sample(weight, _SAMPLED).to(self._device) for weight in weights]
-        copies = torch.cat(samples).float().split(list(map(len, samples)))
-        return dict(zip(names, map(Fingerprint, checksums(weights, self._device).unbind(), copies), strict=True))
+        all_words, samples = zip(*map(self._views_of, names), strict=True)
+        sums = [each.sum().to(self._device) for each in all_words]
+        copies = torch.cat([each.to(self._device) for each in samples]).float().split([s.shape[0] for s in samples])
+        return dict(zip(names, map(Fingerprint, sums, copies), strict=True))
+
+    def _views_of(self, name: str) -> tuple[Tensor, Tensor]:
+        """Making the views costs a small parameter more than reading it, so they are kept while its memory stays."""
+        parameter = self._parameters[name]
+        views = self._views.get(name)
+        if views is None or not views[0].data_ptr() == views[1].data_ptr() == parameter.data_ptr():
+            views = self._views[name] = words(parameter.data), sample(parameter.data, _SAMPLED)
+        return views
 
     def watch(self) -> None:
         if not self.fingerprints:
@@ -122,3 +131,7 @@ class WriteDetector:
 
     def cancel_scan(self) -> None:
         self._scan = None
+
+    def release(self) -> None:
+        """Stop keeping the parameters' memory alive."""
+        self._views.clear()

@@ -68,7 +68,7 @@ _CHOICES = {
     "very-slow-link": _Choice(1.25, 0.35, 0.7),
 }
 AUTO_CHOICES = tuple(_CHOICES)
-# With each step that is added to the delay, the steps to a given loss grow by this share for each rank, up to 8 ranks.
+# With each step of delay beyond the first, the steps to a given loss grow by this share for each rank, up to 8 ranks.
 _STEPS_PER_DELAY = 0.008
 # A shorter wait is within the noise of measuring it, and no reason to change the course of training.
 _NEGLIGIBLE_WAIT = 0.005
@@ -93,14 +93,16 @@ def _wait_in_round(job: Job, cost: Cost, delay: int) -> float:
     starts = fragment_count(cost.period) / cost.period
     hidden_hops, steps_per_hop = min(cost.hops, delay), max(delay // cost.hops, 1)
     hop = job.latency + transfer / starts / cost.hops
+    if not delay:
+        return cost.hops * starts * hop
     batches = min(starts * hidden_hops, 1)
     batch = job.latency + transfer * hidden_hops / cost.hops / batches
     late = max(batch + cost.codec - steps_per_hop * busy, 0) * min(batches, 1 / steps_per_hop)
     return max(late + (cost.hops - hidden_hops) * starts * hop, transfer - busy)
 
 
-def _extra_steps(job: Job, cost: Cost, delay: int) -> float:
-    return 1 + _STEPS_PER_DELAY * min(job.ranks, 8) * (delay - shortest_delay(cost.period))
+def _extra_steps(job: Job, delay: int) -> float:
+    return 1 + _STEPS_PER_DELAY * min(job.ranks, 8) * (delay - 1)
 
 
 def best_overlap(job: Job, cost: Cost) -> int:
@@ -115,9 +117,13 @@ def best_overlap(job: Job, cost: Cost) -> int:
 
     def time_to_a_loss(delay: int) -> float:
         seconds = job.compute + cost.codec + _wait_in_round(job, cost, delay)
-        return seconds * _extra_steps(job, cost, delay) + _NEGLIGIBLE_WAIT * (delay > shortest)
+        return seconds * _extra_steps(job, delay) + _NEGLIGIBLE_WAIT * (delay > shortest)
 
-    return min(range(shortest, cost.period + 1), key=time_to_a_loss)
+    return min(range(1, cost.period + 1), key=time_to_a_loss)
+
+
+def _overlap(job: Job, cost: Cost) -> int:
+    return best_overlap(job, cost) if cost.overlap is None else cost.overlap
 
 
 def step_seconds(job: Job, cost: Cost) -> float:
@@ -126,7 +132,7 @@ def step_seconds(job: Job, cost: Cost) -> float:
         wait = job.all_reduce_latency + max(job.all_reduce / cost.saving - job.backward, 0.0)
     else:
         wait_for = _wait_in_round if cost.period > 1 else _wait_in_backward
-        wait = wait_for(job, cost, cost.overlap or best_overlap(job, cost))
+        wait = wait_for(job, cost, _overlap(job, cost))
     return job.compute + cost.codec + wait
 
 
@@ -135,7 +141,7 @@ def speed_up(job: Job, preset: str, cost: Cost) -> float:
     choice = _CHOICES[preset]
     steps = choice.steps * (job.ranks / 2) ** choice.growth
     if cost.period > 1:
-        steps *= _extra_steps(job, cost, cost.overlap or best_overlap(job, cost))
+        steps *= _extra_steps(job, _overlap(job, cost))
     return step_seconds(job, Cost()) / (steps * step_seconds(job, cost))
 
 

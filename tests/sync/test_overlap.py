@@ -144,8 +144,8 @@ def test_stages_change_no_result_and_one_stage_costs_only_the_hops(ranks, hops):
     on_ranks(run, ranks)
 
 
-@pytest.mark.parametrize("delay", [2, 5, 6])
-def test_a_long_delay_loses_no_progress(delay):
+@pytest.mark.parametrize("delay", [0, 2, 5, 6])
+def test_no_delay_loses_progress(delay):
     def run(rank):
         model = Probe([(50,)] * 6)
         ddp, optimizer, sync = wrap(model, f"none:local_steps=6,outer_flatten=false,sync_delay={delay}")
@@ -196,7 +196,7 @@ def test_a_fast_link_or_a_given_delay_leaves_the_config_alone(spec, latency):
 
 
 @pytest.mark.parametrize(
-    "spec", ["default:sync_delay=1", "auto:sync_delay=1", "slow-link:sync_delay=0", "slow-link:sync_delay=7"]
+    "spec", ["default:sync_delay=1", "auto:sync_delay=1", "slow-link:sync_delay=-1", "slow-link:sync_delay=7"]
 )
 def test_a_delay_outside_a_round_is_refused(spec):
     with pytest.raises(ValueError, match="sync_delay"):
