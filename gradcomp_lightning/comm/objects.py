@@ -18,6 +18,7 @@ import torch.distributed as dist
 _STAGED_BYTES = 2**24
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.1
 _uses_of_key: Counter[str] = Counter()
+_run_id = 0
 
 
 def all_gather_object(value: Any) -> list[Any]:
@@ -39,6 +40,22 @@ def broadcast_object(value: Any, source: int) -> Any:
     if dist.is_initialized():
         dist.broadcast_object_list(values, source)
     return values[0]
+
+
+def new_id() -> int:
+    """Return a number that is equal on all ranks and, going by rank 0's clock, higher than earlier ones."""
+    return broadcast_object(time.time_ns(), 0)
+
+
+def begin_run() -> None:
+    """Take a new `run_id`, because training starts or resumes, and may reach steps that were saved before."""
+    global _run_id
+    _run_id = new_id()
+
+
+def run_id() -> int:
+    """Return the id that the ranks last agreed on, or 0 if they have none. It needs no other rank."""
+    return _run_id if dist.is_initialized() else 0
 
 
 def send_file(file: IO[bytes] | None, source: int, receivers: list[int]) -> None:
@@ -123,6 +140,7 @@ class _Board:
         self.last_meeting: list[Any] = values.get("last_meeting", [])
         self.gave_up: dict[str, list[int | None]] = values.get("gave_up", {})
         """For each place, the last step at which each rank has left it without meeting all others there."""
+        self.posts: list[Any] = values.get("posts", [None] * size)
         self.closed: bool = values.get("closed", False)
 
     def give_up(self, rank: int) -> None:
@@ -214,6 +232,14 @@ class MeetingPoint:
     def all_gave_up(self, step: int, place: str) -> bool:
         """Return whether all other ranks came to `place` at `step`, and have not waited there in vain since."""
         return all(self._update().others_gave_up(self._rank, step, place))
+
+    def post(self, note: Any) -> list[Any]:
+        """Leave JSON data for the others, and return each rank's latest, or None for it. It waits for nobody."""
+
+        def write(board: _Board) -> None:
+            board.posts[self._rank] = note
+
+        return self._update(write).posts
 
     def leave(self) -> None:
         """Tell the others that this rank will never come again."""

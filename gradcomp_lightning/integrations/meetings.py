@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradcomp_lightning.comm.objects import MeetingPoint
+from gradcomp_lightning.comm.objects import MeetingPoint, begin_run
 from gradcomp_lightning.common import announce
 
 # Seconds that a rank waits for others that may well not come, that usually do at the end of training, and that should.
@@ -56,6 +56,7 @@ class Meetings:
 
     def renew(self) -> None:
         """Every rank calls this when it has set up a model, whose steps count from zero."""
+        begin_run()
         self._point = MeetingPoint("consolidate")
         self._loading_point = MeetingPoint("load")
 
@@ -66,6 +67,10 @@ class Meetings:
     @property
     def _step(self) -> int:
         return sum(sync.meter.steps for sync in self._syncs)
+
+    @property
+    def _all_steps(self) -> int:
+        return sum(sync.meter.steps for sync in self._all_syncs())
 
     @property
     def _consolidated(self) -> bool:
@@ -129,8 +134,17 @@ class Meetings:
         """Return whether every rank makes this call. Once it has trained, the main process may well be alone."""
         if self._loading_point is None:
             return not dist.is_initialized() or dist.get_world_size() == 1
-        steps = sum(sync.meter.steps for sync in self._all_syncs())
+        steps = self._all_steps
         return bool(self._loading_point.meet(steps, place, _SHORT_PATIENCE if is_main and steps else _LONG_PATIENCE))
+
+    def restored_otherwise(self, restored: str) -> list[int]:
+        """Tell what this rank has restored alone, and return the ranks that have told something else at this step.
+
+        It waits for nobody. Of any two ranks that differ, the later one learns of it.
+        """
+        step = self._all_steps
+        posts = self._loading_point.post([step, restored]) if self._loading_point else []
+        return [rank for rank, post in enumerate(posts) if post and post[0] == step and post[1] != restored]
 
     @contextmanager
     def saving(self, place: str, remedy: str, expected: bool = False, rank_files: bool = False) -> Iterator[None]:

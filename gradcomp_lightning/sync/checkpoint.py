@@ -12,10 +12,19 @@ import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from gradcomp_lightning.comm.objects import run_id
 from gradcomp_lightning.engine.state import State
 
 RANK_FILE_NAME = re.compile(r"gradcomp-rank-(?P<rank>\d+)-of-(?P<world_size>\d+)\.pt")
+FOLDER_SUFFIX = ".gradcomp"
+"""Under Lightning and Fabric, the rank files are in `<checkpoint>.gradcomp/<id>`."""
+RUN_KEY = "run"
+"""An optional entry of a rank file, which tells apart two runs that have saved the same step under the same name."""
 Location = str | os.PathLike[str]
+
+
+def rank_file_name(rank: int | str, world_size: int | str) -> str:
+    return f"gradcomp-rank-{rank}-of-{world_size}.pt"
 
 
 def save_rank_state(
@@ -42,7 +51,7 @@ def save_rank_state(
         {'steps': 7}
     """
     files = RankFiles(directory, filesystem)
-    files.write(state, rank, world_size)
+    files.write({**state, RUN_KEY: run_id()} if run_id() else state, rank, world_size)
     if rank == 0:
         files.delete_other_world_sizes(world_size)
 
@@ -89,7 +98,7 @@ def load_rank_state(directory: Location, rank: int, world_size: int) -> State:
         saved_size = max(found)
 
     if saved_size == world_size and rank in found[saved_size]:
-        return files.read(rank, saved_size)
+        return without_run(files.read(rank, saved_size))
     if not complete:
         missing = sorted(set(range(saved_size)) - found[saved_size])
         raise FileNotFoundError(
@@ -97,13 +106,18 @@ def load_rank_state(directory: Location, rank: int, world_size: int) -> State:
             "resume from an earlier checkpoint, or delete the other gradcomp-rank-* files to resume without the "
             "residuals."
         )
-    return mean_state(files.read(other, saved_size) for other in range(saved_size))
+    return without_run(mean_state(files.read(other, saved_size) for other in range(saved_size)))
 
 
-def read_state(file: IO[bytes], name: str) -> State:
-    """Load a rank's state, and unpickle nothing but tensors and plain data."""
+def without_run(content: Mapping[str, Any]) -> State:
+    """Return the content of a rank file as it was given to `save_rank_state`."""
+    return {key: value for key, value in content.items() if key != RUN_KEY}
+
+
+def read_state(file: IO[bytes] | pathlib.Path, name: str) -> State:
+    """Load a rank's state, and unpickle nothing but tensors and plain data. A path's tensors are read on demand."""
     try:
-        return torch.load(file, "cpu", weights_only=True)
+        return torch.load(file, "cpu", weights_only=True, mmap=isinstance(file, pathlib.Path))
     except Exception as error:
         raise ValueError(f"{name} is damaged, or is not a compression state: {error}") from error
 
@@ -119,7 +133,7 @@ class RankFiles:
             self.path, self.filesystem = os.fspath(pathlib.Path(self.path).absolute()), LocalFileSystem()
 
     def _file(self, rank: int, world_size: int) -> str:
-        return posixpath.join(self.path, f"gradcomp-rank-{rank}-of-{world_size}.pt")
+        return posixpath.join(self.path, rank_file_name(rank, world_size))
 
     def ranks_by_world_size(self) -> dict[int, set[int]]:
         self.filesystem.invalidate_cache()

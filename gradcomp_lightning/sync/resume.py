@@ -1,31 +1,45 @@
 """Restoring the ranks' states from whatever has survived, on disks that the machines need not share.
 
-Every rank must call these functions. Only states of one step fit together, so either all ranks take their whole state,
-or all keep the same outline of it.
+Every rank must call these functions. Only states of one run and one step fit together, so either all ranks take their
+whole state, or all keep the same outline of it.
 """
 
 import contextlib
 import io
 import itertools
+import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from gradcomp_lightning.comm.objects import all_gather_object, broadcast_object, send_file, world_rank
+from gradcomp_lightning.comm.objects import all_gather_object, begin_run, broadcast_object, send_file, world_rank
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.sync.checkpoint import Location, RankFiles, mean_state, read_state
+from gradcomp_lightning.sync.checkpoint import (
+    RUN_KEY,
+    Location,
+    RankFiles,
+    mean_state,
+    rank_file_name,
+    read_state,
+    without_run,
+)
+
+Progress = tuple[int, ...]
+# The parts of a state that may differ between the ranks in more than their tensors.
+_RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages")
 
 
-def restore_rank_state(directory: Location) -> State:
+def restore_rank_state(directory: Location, advice: str = "") -> State:
     """Read this rank's state from what `save_rank_state` wrote on any machine. Every rank must call it.
 
     Args:
         directory: A local path or an fsspec URL. Each machine may have its own.
+        advice: A sentence to end the notice with, if the resume is not exact.
 
     Returns:
-        What `sync.load_state_dict` takes. If a rank's file is lost, damaged or of another step, every rank gets only
+        What `sync.load_state_dict` takes. If a rank's file is lost, damaged or of another save, every rank gets only
         the step counts and its residuals, and the log says so. It is empty if no machine has a state.
 
     Example:
@@ -37,7 +51,18 @@ def restore_rank_state(directory: Location) -> State:
         ...     restore_rank_state(directory)
         {'steps': 7}
     """
-    return agree_on_state(collect_state([directory]), directory)
+    return agree_on_state(collect_state([directory]), directory, advice)
+
+
+def require_one_checkpoint(mark: object, place: Location) -> None:
+    """Raise on all ranks if their checkpoints are of different saves. A rank that cannot tell passes None as `mark`."""
+    marks = {rank: each for rank, each in enumerate(all_gather_object(mark)) if each is not None}
+    groups = [[rank for rank in marks if marks[rank] == each] for each in dict.fromkeys(marks.values())]
+    if len(groups) > 1:
+        raise RuntimeError(
+            f"The machines hold different saves under the name {place}: ranks {' and '.join(map(str, groups))} have "
+            "loaded one each. Resume from the path that latest_checkpoint() returns, which gives all the same one."
+        )
 
 
 def collect_state(folders: Iterable[Location]) -> State:
@@ -52,7 +77,7 @@ def collect_state(folders: Iterable[Location]) -> State:
     # A machine may still have files from before the number of ranks changed. Each size's first file tells its age.
     sizes = {size for listing in listings for size in listing}
     if len(sizes) > 1:
-        ours = [(_progress(_read(files, min(ranks), size)), size) for size, ranks in listings[rank].items()]
+        ours = [(progress_of(_read(files, min(ranks), size)), size) for size, ranks in listings[rank].items()]
         sizes = {max(itertools.chain(*all_gather_object(ours)))[1]}
     if sizes <= {world_size}:
         return _own_state(files, rank, world_size)
@@ -66,11 +91,11 @@ def collect_state(folders: Iterable[Location]) -> State:
                 yield state
 
     mean = mean_state(states())
-    if len(found) == size and len({_progress(outline) for outline in found}) == 1:
+    if len(found) == size and len({progress_of(outline) for outline in found}) == 1:
         announce_mean(size, world_size)
         return mean
     announce(f"Only {len(found)} of the {size} ranks' files of one step are left, so the residuals are dropped.", rank)
-    return max(found, key=_progress, default={})
+    return max(found, key=progress_of, default={})
 
 
 def announce_mean(saved_size: int, world_size: int) -> None:
@@ -83,7 +108,7 @@ def announce_mean(saved_size: int, world_size: int) -> None:
 
 def _own_state(files: RankFiles, rank: int, world_size: int) -> State:
     state = _read(files, rank, world_size)
-    progresses = all_gather_object(_progress(state))
+    progresses = all_gather_object(progress_of(state))
     for other, progress in enumerate(progresses):
         if not progress or progress < max(progresses):
             state = _fetch(files, other, world_size, [other]) or state
@@ -93,7 +118,7 @@ def _own_state(files: RankFiles, rank: int, world_size: int) -> State:
 def _fetch(files: RankFiles, saved_rank: int, size: int, receivers: Iterable[int]) -> State:
     """Give the newest copy of a file to `receivers`. The other ranks get an empty state."""
     state = _read(files, saved_rank, size)
-    offers = all_gather_object(_progress(state))
+    offers = all_gather_object(progress_of(state))
     rank, newest, receivers = world_rank(), max(offers), list(receivers)
     source = offers.index(newest)
     if lacking := [each for each in receivers if offers[each] < newest]:
@@ -111,23 +136,35 @@ def _read(files: RankFiles, rank: int, world_size: int) -> State:
     return {}
 
 
-def _progress(state: Mapping[str, Any]) -> tuple[int, ...]:
-    """The step counts that are equal on all ranks, largest first. Only an empty state has none."""
+def saves_in(folder: Location) -> dict[pathlib.Path, Progress]:
+    """Return the progress of each readable rank file in a local folder. It needs no other rank."""
+    saves = {}
+    for path in pathlib.Path(folder).glob(rank_file_name("*", "*")):
+        with contextlib.suppress(ValueError):
+            saves[path] = progress_of(read_state(path, str(path)))
+    return saves
+
+
+def progress_of(state: Mapping[str, Any]) -> Progress:
+    """Return the run's id or 0, and then the step counts that are equal on all ranks, largest first.
+
+    It is equal for the states of one save, and higher for a later save. Only an empty state has none.
+    """
 
     def counts(part: Mapping[str, Any]) -> Iterator[int]:
         for key, value in part.items():
             if key in ("steps", "global_step") and isinstance(value, int):
                 yield value
-            elif isinstance(value, Mapping) and key not in ("own", "processing", "callbacks"):
+            elif isinstance(value, Mapping) and key not in _RANK_LOCAL_KEYS:
                 yield from counts(value)
 
-    return tuple(sorted({0, *counts(state)}, reverse=True)) if state else ()
+    return (state.get(RUN_KEY, 0), *sorted({0, *counts(state)}, reverse=True)) if state else ()
 
 
 def agree_on_state(
     state: State, place: Location, advice: str = "", outline: State | None = None, fits: bool = True
 ) -> State:
-    """Return `state` if every rank has one of the same step. Otherwise return what can be kept, with one notice.
+    """Return `state` if every rank has one of the same save. Otherwise return what can be kept, with one notice.
 
     Args:
         state: This rank's, which may be empty.
@@ -136,11 +173,13 @@ def agree_on_state(
         outline: That of the state which belongs to the checkpoint. None: that of the newest one.
         fits: False if this rank knows that its state does not belong to the checkpoint.
     """
-    progresses, fitting = zip(*all_gather_object((_progress(state), fits and bool(state))), strict=True)
+    begin_run()
+    progresses, fitting = zip(*all_gather_object((progress_of(state), fits and bool(state))), strict=True)
     newest, rank = max(progresses), world_rank()
     if all(fitting) and set(progresses) == {newest}:
-        return state
-    lost = [other for other, progress in enumerate(progresses) if not progress]
+        return without_run(state)
+    # The residuals of an earlier run belong to other weights.
+    lost = [other for other, progress in enumerate(progresses) if not progress or progress[0] != newest[0]]
     if not newest and outline is None:
         return {}
     if outline is None:
@@ -156,7 +195,7 @@ def agree_on_state(
         f"the ranks whose files are there. The rest of the compression state starts afresh. {advice}".strip(),
         rank,
     )
-    return _with_residuals(outline, state)
+    return without_run(_with_residuals(outline, {} if rank in lost else state))
 
 
 def outline_of(state: Mapping[str, Any]) -> State:
@@ -164,7 +203,7 @@ def outline_of(state: Mapping[str, Any]) -> State:
     return {
         key: outline_of(value) if isinstance(value, Mapping) else value
         for key, value in state.items()
-        if key not in ("own", "processing", "callbacks", "averages") and not isinstance(value, Tensor)
+        if key not in _RANK_LOCAL_KEYS and not isinstance(value, Tensor)
     }
 
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from fsspec.core import url_to_fs
 from torch import Tensor
 
-from gradcomp_lightning.comm.objects import all_gather_object, gather_object
+from gradcomp_lightning.comm.objects import all_gather_object, begin_run, gather_object, run_id
 from gradcomp_lightning.common import announce, require_version
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.integrations._lightning import internals, state_folders
@@ -21,8 +21,14 @@ from gradcomp_lightning.integrations._lightning.callback import ProcessingCallba
 from gradcomp_lightning.integrations._lightning.interruptions import must_save_alone
 from gradcomp_lightning.integrations._lightning.state_folders import CHECKPOINT_KEY
 from gradcomp_lightning.integrations._lightning.weight_averages import WeightAverages
-from gradcomp_lightning.sync.checkpoint import mean_state, save_rank_state
-from gradcomp_lightning.sync.resume import agree_on_state, announce_mean, collect_state, outline_of
+from gradcomp_lightning.sync.checkpoint import RUN_KEY, mean_state, save_rank_state
+from gradcomp_lightning.sync.resume import (
+    agree_on_state,
+    announce_mean,
+    collect_state,
+    outline_of,
+    require_one_checkpoint,
+)
 from gradcomp_lightning.torch_compat import tree_leaves
 
 CHECKPOINT_VERSION = 1
@@ -56,7 +62,8 @@ class CheckpointMixin:
         """Agree on the id of the folder for states that are saved alone, while the ranks can still talk."""
         self.weight_averages = WeightAverages(trainer)
         super().setup(trainer)  # type: ignore[misc]
-        self._run_id = state_folders.new_folder_id()
+        begin_run()
+        self._run_id = str(run_id())
 
     def _processing_callbacks(self) -> list[Any]:
         """Return the callbacks whose state differs by rank, which is so only under local steps."""
@@ -121,6 +128,7 @@ class CheckpointMixin:
                 rank_state["averages"] = averages
         record = {
             "version": CHECKPOINT_VERSION,
+            RUN_KEY: run_id(),
             "world_size": self.world_size,
             "outline": outline_of(rank_state["sync"]),
         }
@@ -136,7 +144,9 @@ class CheckpointMixin:
 
     def _store_together(self, rank_state: State, path: str) -> State:
         nbytes = sum(leaf.nbytes for leaf in tree_leaves(rank_state) if isinstance(leaf, Tensor))
-        if not self.save_on_each_node and sum(all_gather_object(nbytes)) <= self.max_inline_bytes:
+        # Where several machines write a part of the checkpoint, a rank file tells which save each disk's part is of.
+        sharded = not self.ranks_hold_whole_model and self.lightning_module.trainer.num_nodes > 1
+        if not (self.save_on_each_node or sharded) and sum(all_gather_object(nbytes)) <= self.max_inline_bytes:
             return {"ranks": gather_object(rank_state)}
         folder = state_folders.write_on_all_ranks(rank_state, path, self.global_rank, self.world_size)
         return {"folder": _relative_to_checkpoint(folder)}
@@ -170,6 +180,7 @@ class CheckpointMixin:
 
         Raises:
             ValueError: The format is of a newer release.
+            RuntimeError: On every rank, if the machines have loaded different saves.
         """
         super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
         self._restore(checkpoint)
@@ -188,6 +199,8 @@ class CheckpointMixin:
 
     def _find_rank_state(self, checkpoint: Mapping[str, Any]) -> State:
         record = checkpoint.get(CHECKPOINT_KEY)
+        save = record and (record.get(RUN_KEY), posixpath.basename(record.get("folder", "")))
+        require_one_checkpoint((save, checkpoint.get("global_step")), self._loaded_path)
         if record is None:
             announce("The checkpoint holds no compression state, so compression starts afresh.", self.global_rank)
             return {"sync": {}}

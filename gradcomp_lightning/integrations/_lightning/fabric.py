@@ -12,7 +12,7 @@ from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.integrations._lightning import state_folders
 from gradcomp_lightning.integrations._lightning.state_folders import CHECKPOINT_KEY
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
-from gradcomp_lightning.sync.resume import restore_rank_state
+from gradcomp_lightning.sync.resume import require_one_checkpoint, restore_rank_state
 
 
 def _optimizers_in(state: object) -> list[Optimizer]:
@@ -111,10 +111,14 @@ class FabricStrategyMixin:
 
         Returns:
             The entries of the checkpoint that `state` has no place for.
+
+        Raises:
+            RuntimeError: On every rank, if the machines have loaded different saves.
         """
         remainder = super().load_checkpoint(path, state, *args, **kwargs)  # type: ignore[misc]
         folder_id = remainder.pop(CHECKPOINT_KEY, None)
         if optimizers := _optimizers_in(state):
+            require_one_checkpoint(folder_id or "", path)
             self._pending_state = self._read_folder(str(path), folder_id) if folder_id else {}
             self._pending_optimizers = optimizers
             self._restore_when_ready()

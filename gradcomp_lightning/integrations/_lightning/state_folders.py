@@ -8,27 +8,20 @@ checkpoint is overwritten leaves the old one whole.
 """
 
 import posixpath
-import time
 
 from fsspec.core import url_to_fs
 
-from gradcomp_lightning.comm.objects import all_gather_object, raise_on_all_ranks
+from gradcomp_lightning.comm.objects import all_gather_object, new_id, raise_on_all_ranks
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.sync.checkpoint import save_rank_state
+from gradcomp_lightning.sync.checkpoint import FOLDER_SUFFIX, save_rank_state
 
 CHECKPOINT_KEY = "gradcomp"
 """The key of our entry in the checkpoint itself."""
-_SUFFIX = ".gradcomp"
 
 
 def folder_beside(checkpoint: str, folder_id: str) -> str:
     """Return the path of one of a checkpoint's folders."""
-    return f"{checkpoint}{_SUFFIX}/{folder_id}"
-
-
-def new_folder_id() -> str:
-    """Return an id that is equal on all ranks and sorts after earlier ones. Every rank must call it."""
-    return all_gather_object(str(time.time_ns()))[0]
+    return f"{checkpoint}{FOLDER_SUFFIX}/{folder_id}"
 
 
 def write_on_all_ranks(state: State, checkpoint: str, rank: int, world_size: int) -> str:
@@ -38,7 +31,7 @@ def write_on_all_ranks(state: State, checkpoint: str, rank: int, world_size: int
         OSError: On every rank, if any of them could not write its file.
     """
     checkpoint = all_gather_object(checkpoint)[0]  # Rank 0's, because a name may hold a metric that differs by rank.
-    folder = folder_beside(checkpoint, new_folder_id())
+    folder = folder_beside(checkpoint, str(new_id()))
     failure = None
     try:
         save_rank_state(state, folder, rank, world_size)
@@ -58,7 +51,7 @@ def prune_on_each_machine(checkpoint: str, local_rank: int, kept: str | None, ke
 
 def prune(checkpoint: str, kept: str | None = None, keep_previous: bool = False) -> None:
     """Delete a checkpoint's folders, except the folder `kept` and, with `keep_previous`, the latest of the others."""
-    filesystem, root = url_to_fs(checkpoint + _SUFFIX)
+    filesystem, root = url_to_fs(checkpoint + FOLDER_SUFFIX)
     filesystem.invalidate_cache()
     try:
         folders = sorted(folder.rstrip("/") for folder in filesystem.ls(root, detail=False))

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import pathlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,9 @@ from torch.optim import Optimizer
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.run import CompressedRun
-from gradcomp_lightning.sync.checkpoint import RankFiles, load_rank_state, save_rank_state
+from gradcomp_lightning.sync.checkpoint import RankFiles, load_rank_state, rank_file_name, save_rank_state
 from gradcomp_lightning.sync.fsdp2.internals import is_sharded
-from gradcomp_lightning.sync.resume import agree_on_state, collect_state
+from gradcomp_lightning.sync.resume import Progress, progress_of, require_one_checkpoint, restore_rank_state, saves_in
 from gradcomp_lightning.torch_compat import uncompiled
 
 _REMEDY = "Call accelerator.wait_for_everyone() on every process before it."
@@ -56,6 +57,8 @@ class AcceleratorAdapter:
         self._has_trained = False
         self._has_logged = False
         self._loading_from = ""
+        self._restored_alone = ""
+        """What this rank has restored without the others, until the next backward pass compares it with theirs."""
         self.consolidates_epochs = True
         """Whether the end of a training dataloader consolidates."""
         self._trained_on_last_batch = False
@@ -92,7 +95,10 @@ class AcceleratorAdapter:
 
     def load(self, directory: str, advice: str = "") -> None:
         """Restore this rank's state from a checkpoint's folder on any machine. Every rank must call it."""
-        self.run.load_state_dict(agree_on_state(collect_state([directory]), directory, advice))
+        run, *_ = _newest_save(directory)
+        require_one_checkpoint(run or None, directory)
+        self.run.load_state_dict(restore_rank_state(directory, advice))
+        self._restored_alone = ""
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = prepare(*args, **kwargs)
@@ -102,6 +108,8 @@ class AcceleratorAdapter:
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.run.require_optimizer("Pass the optimizer to accelerator.prepare().")
+        if self._restored_alone:
+            self._require_same_restore()
         if not self._has_trained and not self.run.syncs:
             alone = self.accelerator.num_processes == 1
             cause = "there is only one process" if alone else "accelerator.prepare() has wrapped no model in DDP"
@@ -153,12 +161,25 @@ class AcceleratorAdapter:
         """The other ranks do not load, or are late. If only the main process saved, compression starts afresh."""
         rank, world_size = self.accelerator.process_index, self.accelerator.num_processes
         if internals.saved_by_several_ranks(directory) or self.accelerator.project_configuration.save_on_each_node:
-            self.run.load_state_dict(load_rank_state(directory, rank, world_size))
+            state = load_rank_state(directory, rank, world_size)
         else:
             files = RankFiles(directory)
             sizes = [size for size, ranks in files.ranks_by_world_size().items() if 0 in ranks]
-            state = files.read(0, sizes[0]) if sizes else {}
-            self.run.load_state_dict({key: part for key, part in state.items() if key == "processing"})
+            saved = files.read(0, sizes[0]) if sizes else {}
+            state = {key: part for key, part in saved.items() if key == "processing"}
+        self.run.load_state_dict(state)
+        own = saves_in(directory).get(pathlib.Path(directory, rank_file_name(rank, world_size)))
+        self._restored_alone = repr((own if own and "models" in state else _newest_save(directory), progress_of(state)))
+
+    def _require_same_restore(self) -> None:
+        """Ranks may load different checkpoints to evaluate them, but must not train on from there."""
+        if others := self.run.meetings.restored_otherwise(self._restored_alone):
+            raise RuntimeError(
+                f"The ranks came to load_state() too far apart to share their files, and rank "
+                f"{self.accelerator.process_index} has restored another state from {self._loading_from} than ranks "
+                f"{others}. {_REMEDY}"
+            )
+        self._restored_alone = ""
 
     def _free_memory(self, free_memory: Callable[..., Any], *objects: Any) -> Any:
         self.run.release()
@@ -169,6 +190,11 @@ class AcceleratorAdapter:
         if not self._has_logged and self.run.sync:
             self.accelerator.log({}, step=self.run.sync.meter.steps)
         end_training()
+
+
+def _newest_save(directory: str) -> Progress:
+    """Return which save this machine's folder is of, going by its rank files."""
+    return max(saves_in(directory).values(), default=()) or (0,)
 
 
 def _at_exit(reference: "weakref.ref[AcceleratorAdapter]", process_id: int) -> None:
