@@ -10,6 +10,7 @@ Importing this package imports none of those frameworks. It installs an import h
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import CompressionStats
 from gradcomp_lightning.integrations._lightning import registry
@@ -41,7 +42,7 @@ from gradcomp_lightning.processing import (
     Smoothing,
 )
 from gradcomp_lightning.standalone import CompressedGradient, CompressionMetadata, GradientCompressor, QuantizedGradient
-from gradcomp_lightning.sync import CompressionSync, HybridSync, hybrid_mesh, register_compression
+from gradcomp_lightning.sync import CompressionSync, ElasticSync, HybridSync, hybrid_mesh, register_compression
 from gradcomp_lightning.sync.latest import latest_checkpoint
 from gradcomp_lightning.sync.resume import restore_rank_state
 
@@ -79,6 +80,7 @@ __all__ = [
     "CompressionMethod",
     "CompressionStats",
     "CompressionSync",
+    "ElasticSync",
     "GradientCompressor",
     "GradientProcessingCallback",
     "GradientProcessingConfig",
@@ -103,6 +105,7 @@ __all__ = [
     "enable_compression",
     "hybrid_mesh",
     "latest_checkpoint",
+    "machine_seed",
     "register_compression",
     "restore_rank_state",
 ]

@@ -1,14 +1,25 @@
 """What to compress with, and how."""
 
+import contextlib
 import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from gradcomp_lightning.methods import CompressionMethod, NoCompression, Quantization, SignSGD
 from gradcomp_lightning.needs import Need
 from gradcomp_lightning.settings import Settings
 from gradcomp_lightning.spec import COMPRESSION, format_spec, read_environment, read_method, read_settings
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The parts of HOST:PORT. An IPv6 host stands in brackets."""
+    with contextlib.suppress(ValueError):
+        url = urlsplit(f"//{address.strip()}")
+        if url.hostname and url.port is not None and url.netloc == address.strip() and not set(url.netloc) & set("@ "):
+            return url.hostname, url.port
+    raise ValueError(f"The coordinator's address must be HOST:PORT, such as 10.0.0.1:29510, not {address!r}.")
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class CompressionConfig(Settings):
             else "adaptive".
         sync_delay: The steps for which a fragment's pseudo-gradients are on the link, from 0 to `local_steps`.
             None: a quarter of a round, at most 4, and more once the link has been measured to need it.
+        coordinator: HOST:PORT of a `gradcomp coordinator`. This job is then one machine of an elastic run.
 
     Raises:
         ValueError: A value is out of range, or does not go with another.
@@ -70,6 +82,7 @@ class CompressionConfig(Settings):
     balance_rows: bool = True
     outer_optimizer: str = "auto"
     sync_delay: int | None = None
+    coordinator: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", read_method(self.method))
@@ -82,6 +95,8 @@ class CompressionConfig(Settings):
         dtype = str(self.residual_dtype).strip().lower().removeprefix("torch.")
         object.__setattr__(self, "residual_dtype", {"fp32": "float32", "bf16": "bfloat16"}.get(dtype, dtype))
         object.__setattr__(self, "outer_optimizer", str(self.outer_optimizer).strip().lower())
+        if isinstance(self.coordinator, str):
+            object.__setattr__(self, "coordinator", self.coordinator.strip())
         super().__post_init__()
 
     def validate(self) -> None:
@@ -101,6 +116,10 @@ class CompressionConfig(Settings):
             self.require(local, "sync_delay", "left out unless local_steps is above 1")
             self.require(0 <= self.sync_delay <= self.local_steps, "sync_delay", "from 0 to local_steps")
         self.require(not (local and self.auto), "local_steps", "1 with auto, which chooses it")
+        if self.coordinator is not None:
+            split_address(self.coordinator)
+            self.require(local, "coordinator", "given with local steps, as in 'slow-link:coordinator=HOST:PORT'")
+            self.require(not self.warmup_steps, "warmup_steps", "0 with a coordinator")
 
     @classmethod
     def outer_settings(cls) -> list[str]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import SequentialLR
 from torch.utils import _pytree
 from torch.utils.hooks import RemovableHandle
 
@@ -130,6 +131,24 @@ def scale_left_in_gradients(scaler: GradScaler, optimizer: Optimizer) -> Tensor 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return group._get_backend(device).options._timeout
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, host: str, patience: timedelta) -> dist.ProcessGroup:
+    """A group outside torch's world that listens on `host`. `patience` is for connecting; transfers have no limit."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], patience
+    backend = gloo(store, rank, size, options)
+    backend._set_default_timeout(timedelta(days=1))
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+def schedulers_inside(scheduler: object) -> list[Any]:
+    """Those that a `SequentialLR` steps in turn."""
+    return scheduler._schedulers if isinstance(scheduler, SequentialLR) else []
 
 
 def collectives_so_far() -> int:

@@ -69,7 +69,14 @@ def test_only_comm_starts_a_collective():
         return {name.rpartition(".")[2] for name in functions if name.startswith(("dist.", "torch.distributed."))}
 
     callers = {module for module, tree in TREES.items() if calls(tree) - LOCAL_CALLS - SET_UP_CALLS}
-    assert callers == {"comm.link", "comm.objects", "comm.outbox", "comm.topology"}
+    assert callers == {
+        "comm.link",
+        "comm.objects",
+        "comm.outbox",
+        "comm.topology",
+        "comm.elastic.link",
+        "comm.elastic.member",
+    }
 
 
 def private_names(tree):

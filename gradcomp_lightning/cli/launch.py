@@ -41,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.formatter_class = argparse.HelpFormatter
     parser.usage = "%(prog)s [--config_file FILE] [--compression SPEC] [other flags] script [its arguments]"
     parser.add_argument("--compression", metavar="SPEC", help="A spec string, which replaces the config file's.")
+    summary = "Join an elastic run as one machine. Unless another is given, the spec is then slow-link."
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help=summary)
     summary = "A module that defines a compression method of your own. The launcher and every rank import it."
     parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=summary)
     return parser
@@ -52,12 +54,14 @@ def _read_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, 
     if path is None and not args.cpu and os.path.isfile(internals.default_config_file()):
         path = internals.default_config_file()
     settings: dict[str, Any] = {}
-    sections = {COMPRESSION: "default", **read_environment()}
+    sections: dict[str, Any] = {COMPRESSION: "slow-link" if args.coordinator else "default", **read_environment()}
     if path is not None:
         settings, sections_in_file = read_config(pathlib.Path(path))
         sections.update(sections_in_file)
     if args.compression is not None:
         sections[COMPRESSION] = args.compression
+    if args.coordinator is not None:
+        sections[COMPRESSION] = {"method": sections[COMPRESSION], "coordinator": args.coordinator}
     return settings, sections
 
 

@@ -8,6 +8,7 @@ import sys
 _COMMANDS = {
     "launch": "`accelerate launch` with compressed gradients, for an unchanged script",
     "check": "verify the kernels and collectives on your cluster, and measure what compression would gain",
+    "coordinator": "let machines join and leave a run while it trains",
 }
 
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradcomp_lightning.engine.exchange import Work
+
 
 class Batch:
     """The messages of one all-to-all. Each is a matrix of bytes with a row for each rank."""
@@ -18,13 +20,13 @@ class Batch:
         self.messages: list[Tensor] = []
         self.length = 0
         self._send = send
-        self._work: dist.Work | None = None
+        self._work: Work | None = None
 
-    def launch(self, group: dist.ProcessGroup) -> None:
+    def launch(self, start: Callable[[Tensor, Tensor], Work]) -> None:
         rows = self.messages[0].contiguous() if len(self.messages) == 1 else torch.cat(self.messages, dim=1)
         self.messages.clear()
         self.received = torch.empty_like(rows)
-        self._work = dist.all_to_all_single(self.received, rows, group=group, async_op=True)
+        self._work = start(self.received, rows)
 
     def wait(self) -> None:
         if self._work is None:
@@ -52,8 +54,13 @@ class Outbox:
         batch.length += rows.shape[1]
         return batch, slice(batch.length - rows.shape[1], batch.length)
 
+    def start(self, received: Tensor, rows: Tensor) -> Work:
+        return dist.all_to_all_single(
+            received, rows, group=self.groups[self._launched % len(self.groups)], async_op=True
+        )
+
     def flush(self) -> None:
         if self._batch is not None:
-            self._batch.launch(self.groups[self._launched % len(self.groups)])
+            self._batch.launch(self.start)
             self._batch = None
             self._launched += 1

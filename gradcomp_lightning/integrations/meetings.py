@@ -62,7 +62,9 @@ class Meetings:
 
     @property
     def _syncs(self) -> list[Any]:
-        return [sync for sync in self._all_syncs() if sync.config.local_steps > 1 and not sync.removed]
+        """Those whose ranks take local steps. The ranks of an elastic machine do not differ from each other."""
+        local = (sync for sync in self._all_syncs() if sync.config.local_steps > 1 and not sync.removed)
+        return [sync for sync in local if sync.config.coordinator is None]
 
     @property
     def _step(self) -> int:

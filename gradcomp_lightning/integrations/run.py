@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from gradcomp_lightning.comm.objects import world_rank
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_config
 from gradcomp_lightning.engine import CompressionStats
@@ -16,8 +18,8 @@ from gradcomp_lightning.integrations.meetings import Meetings
 from gradcomp_lightning.optimizer_hooks import parameters_of, unwrap
 from gradcomp_lightning.processing import GradientProcessingConfig, GradientProcessor
 from gradcomp_lightning.spec import PROCESSING, read_environment
-from gradcomp_lightning.sync import CompressionSync, HybridSync
-from gradcomp_lightning.sync.register import sync_for
+from gradcomp_lightning.sync import ElasticSync
+from gradcomp_lightning.sync.register import AnySync, sync_for
 
 ProcessingLike = GradientProcessingConfig | Mapping[str, Any] | None
 
@@ -65,11 +67,11 @@ class CompressedRun:
         # The lists are weak, so that `release` frees memory. Until then, the two `_held` keep their entries alive.
         self._syncs: list[tuple[weakref.ref[nn.Module], weakref.ref[Any]]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._held_syncs: dict[nn.Module, CompressionSync | HybridSync] = {}
+        self._held_syncs: dict[nn.Module, AnySync] = {}
         self._held_optimizers: set[Optimizer] = set()
         self.meetings = Meetings(self._list_syncs)
 
-    def _list_syncs(self) -> list[CompressionSync | HybridSync]:
+    def _list_syncs(self) -> list[AnySync]:
         return list(self.syncs.values())
 
     @functools.cached_property
@@ -78,13 +80,13 @@ class CompressedRun:
         return resolve_config(self._config)
 
     @property
-    def syncs(self) -> dict[nn.Module, CompressionSync | HybridSync]:
+    def syncs(self) -> dict[nn.Module, AnySync]:
         """The sync of each wrapped model, in the order in which they were set up."""
         pairs = ((model(), sync()) for model, sync in self._syncs)
         return {model: sync for model, sync in pairs if model is not None and sync is not None}
 
     @property
-    def sync(self) -> CompressionSync | HybridSync | None:
+    def sync(self) -> AnySync | None:
         """The first model's sync, or None if no model is compressed."""
         return next(iter(self.syncs.values()), None)
 
@@ -165,7 +167,7 @@ class CompressedRun:
         models = state.get("models", {})
         for index, sync in enumerate(self.syncs.values()):
             if str(index) not in models:
-                announce("The checkpoint has no compression state, so that starts afresh.", sync.group.rank())
+                announce("The checkpoint has no compression state, so that starts afresh.", world_rank())
             sync.load_state_dict(models.get(str(index), {}))
         if self.processor and "processing" in state:
             self.processor.load_state_dict(state["processing"])
@@ -174,7 +176,7 @@ class CompressedRun:
 
     # For the frameworks' adapters
 
-    def add_model(self, model: nn.Module, scaler: Any) -> CompressionSync | HybridSync:
+    def add_model(self, model: nn.Module, scaler: Any) -> AnySync:
         """Compress a model. It replaces released models, and any earlier wrapper of the same parameters.
 
         Args:
@@ -192,11 +194,15 @@ class CompressedRun:
             parameters = set(model.parameters())
             for old in list(syncs):
                 if old not in self._held_syncs or parameters == set(old.parameters()):
-                    del syncs[old]
                     self._held_syncs.pop(old, None)
+                    if isinstance(replaced := syncs.pop(old), ElasticSync):
+                        replaced.remove()
+            if syncs and self.config.coordinator is not None:
+                raise ValueError("Elastic training takes one model. Put the models into one module, and set that up.")
             syncs[model] = sync_for(model, self.config, scaler)
             self._syncs = [(weakref.ref(each), weakref.ref(sync)) for each, sync in syncs.items()]
-            self.meetings.renew()
+            if dist.is_initialized():
+                self.meetings.renew()
         self._held_syncs[model] = syncs[model]
         self._attach_optimizers_to_syncs()
         return syncs[model]

@@ -1,7 +1,7 @@
 """Local SGD between its steps: showing one model, ending a round, and checkpoints."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -60,11 +60,14 @@ class LocalSGD(Rounds):
     def is_consolidated(self) -> bool:
         return not self.model.replicas_diverged or self._consolidated_at == self._steps
 
-    def before_forward(self) -> None:
+    def _before_training(self) -> None:
         if self._view.showing:
             raise RuntimeError("The model cannot be trained inside `with sync.global_weights()`.")
         self._view.collect_edits()
         self._displaced.clear()
+
+    def before_forward(self) -> None:
+        self._before_training()
         super().before_forward()
 
     def step(self) -> None:
@@ -146,7 +149,7 @@ class LocalSGD(Rounds):
             for index in range(count)
         }
 
-    def _merge(self, copies: Callable[[], Copies]) -> None:
+    def _merge(self, copies: Callable[[], Copies], shares: Sequence[float] | None = None) -> None:
         """Leave all ranks' training in the global and local weights. What a user has written is averaged exactly."""
         model = self.model
         model.detector.cancel_scan()
@@ -164,7 +167,7 @@ class LocalSGD(Rounds):
             model.apply_corrections(self.parameters, copies)
             rest = [fragment.for_last_round() for fragment in self.fragments if not set(fragment.names) <= set(exact)]
             for fragment in rest:
-                fragment.start_sync()
+                fragment.start_sync(shares)
             for fragment in rest:
                 fragment.finish_sync()
             model.corrections.clear()

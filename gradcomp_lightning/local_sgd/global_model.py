@@ -166,7 +166,6 @@ class GlobalModel:
         constrained = self.link.all_reduce(torch.tensor(constrained, device=self.link.device).byte(), "MAX").tolist()
         differing = self.differing([self.weights[name] for name in names])
         for name, is_constrained, differs in zip(names, constrained, differing, strict=True):
-            self.histories[name].replaced = False
             if not differs:
                 continue
             weight = self.weights[name]
@@ -179,6 +178,8 @@ class GlobalModel:
                 weight.masked_fill_(unpack_flags(zeros, weight.numel()).view(weight.shape), 0)
             self.set_local(name, self.rounded(name) - pseudo_grad, copies)
             self.detector.accept([name])
+        for name in names:
+            self.histories[name].replaced = False
         self._announce({name: self.weights[name] for name, differs in zip(names, differing, strict=True) if differs})
 
     def average_exactly(self, tensors: Mapping[str, Tensor]) -> None:

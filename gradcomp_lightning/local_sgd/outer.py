@@ -64,6 +64,8 @@ class OuterOptimizer:
     """The global weights of the model's last matrix. It is set before `init_state`."""
     ranks = 1
     """How many ranks take part in a round."""
+    shares: Tensor | None = None
+    """In `step`: each rank's weight in the means, if those are not equal. They are not in elastic training."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         cls.name = name or cls.__name__.lower()
@@ -138,6 +140,14 @@ class OuterOptimizer:
             state: What `init_state` returned, to be updated in place.
         """
 
+    def mean(self, rows: Tensor) -> Tensor:
+        """Return the mean of a row for each rank, with the same weights as the means that `step` gets."""
+        return rows.mean(0) if self.shares is None else (rows * self.shares[:, None]).sum(0)
+
+    def _unrelated(self, extras: Tensor) -> Tensor | float:
+        """The factor by which unrelated pseudo-gradients shrink in their mean."""
+        return len(extras) ** 0.5 if self.shares is None else 1 / self.shares.norm()
+
     def residual_shares(self, state: OuterState) -> dict[int, Tensor]:
         """Return, by index, the share of some residuals that is kept after `step`."""
         return {}
@@ -177,9 +187,9 @@ class OuterSGD(OuterOptimizer, name="sgd"):
     def step(self, means: list[Tensor], extras: Tensor | None, state: OuterState) -> None:
         matrices = list(filter(is_matrix, means))
         if extras is not None:
-            shrinkage = extras.square().mean(0).sqrt() / primitives.norms(matrices).clamp_min(1e-30)
+            shrinkage = self.mean(extras.square()).sqrt() / primitives.norms(matrices).clamp_min(1e-30)
             # Unrelated pseudo-gradients shrink by the root of their number. More than that is the codec's doing.
-            torch._foreach_mul_(matrices, shrinkage.clamp_max(len(extras) ** 0.5).unbind())
+            torch._foreach_mul_(matrices, shrinkage.clamp_max(self._unrelated(extras)).unbind())
         if self.momentum:
             velocity = state["velocity"]
             torch._foreach_mul_(velocity, self.momentum)
@@ -258,13 +268,13 @@ class AdaptiveOuter(OuterOptimizer, name="adaptive"):
             return
         matrices = [means[index] for index in self._hidden(state)]
         norms, trusts = extras.float().chunk(2, dim=1)
-        unrelated = len(extras) ** 0.5
-        shrinkage = norms.square().mean(0).sqrt() / primitives.norms(matrices).clamp_min(1e-30)
+        unrelated = self._unrelated(extras)
+        shrinkage = self.mean(norms.square()).sqrt() / primitives.norms(matrices).clamp_min(1e-30)
         shrinkage.clamp_max_(2 * unrelated)
         # Unrelated pseudo-gradients shrink by the root of their number. More than that is the code's doing, and a code
         # that keeps a share of a vector's norm keeps the square of that share along the vector.
         shrinkage *= (shrinkage / unrelated).clamp_min_(1)
-        torch._foreach_mul_(matrices, (1 + trusts.mean(0) * (shrinkage - 1)).unbind())
+        torch._foreach_mul_(matrices, (1 + self.mean(trusts) * (shrinkage - 1)).unbind())
 
     def residual_shares(self, state: OuterState) -> dict[int, Tensor]:
         """Of Muon's residual, more ranks keep less, since the code's errors cancel in their mean."""

@@ -7,7 +7,7 @@ and its outer step follows a few steps later.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -61,12 +61,15 @@ class Fragment:
         """The global weights minus the local ones, from `start_sync` until `finish_sync`. Otherwise it is empty."""
         self._transaction: Transaction | None = None
         self._means: list[Tensor] = []
+        self._shares: Sequence[float] | None = None
         self._replaced: HostCopy | None = None
         """From the last sync: for each parameter, whether any rank has replaced its global weights."""
 
-    def start_sync(self) -> None:
-        local = list(map(self._model.local, self.names))
-        self.pseudo_grads = list(torch._foreach_sub(list(map(self._model.rounded, self.names)), local))
+    def start_sync(self, shares: Sequence[float] | None = None) -> None:
+        """`shares` are the ranks' weights in the mean, if those are not equal. A rank with none sends zeros."""
+        self._shares, rounded = shares, list(map(self._model.rounded, self.names))
+        local = list(map(self._model.local, self.names)) if self._scale else rounded
+        self.pseudo_grads = list(torch._foreach_sub(rounded, local))
         rates = [history.rates for history in self._histories]
         for history in self._histories:
             history.sent_decay, history.decay, history.rates, history.cancelled = history.decay, 1.0, 0.0, False
@@ -76,6 +79,10 @@ class Fragment:
             self._model.correct(self.names[index], extension.neg_())
         del learnt
         self._send()
+
+    @property
+    def _scale(self) -> float:
+        return 1.0 if self._shares is None else self._shares[self.engine.exchange.rank] * len(self._shares)
 
     def _learnt(self) -> list[Tensor]:
         """The pseudo-gradients without weight decay, and without a residual that the engine adds by itself."""
@@ -92,6 +99,8 @@ class Fragment:
             self._masks.examine(self._model.parameters, itertools.compress(self.names, replaced))
             self._masks.observe(dict(zip(self.names, learnt, strict=True)))
             self._means, extra = self._outer.before_compression(learnt, self.outer_state)
+            if self._scale != 1:
+                torch._foreach_mul_(self._means, self._scale)
             extras = {"report": self._report(replaced)} | ({} if extra is None else {"outer": extra})
             self._transaction = Transaction(self.engine, backup=True)
             self._transaction.submit(dict(zip(self.names, self._means, strict=True)))
@@ -134,13 +143,14 @@ class Fragment:
         self._replaced = HostCopy(replaced)
 
         self._masks.apply(dict(zip(self.names, updates, strict=True)), mask_reports, transaction.overflow)
+        self._outer.shares = None if self._shares is None else torch.tensor(self._shares, device=self.engine.device)
         self._outer.step(updates, transaction.extras.get("outer"), self.outer_state)
         for index, share in self._outer.residual_shares(self.outer_state).items():
             if self.names[index] in self.engine.residuals:
                 self.engine.residuals[self.names[index]].mul_(share)
         torch._foreach_mul_(updates, moved.to(updates[0].dtype).unbind())
         if self._outer.leaves_out_decay:
-            mean_decays = decays.flatten().clone().view(torch.bfloat16).view(-1, count).float().mean(0)
+            mean_decays = self._outer.mean(decays.flatten().clone().view(torch.bfloat16).view(-1, count).float())
             for update, weight, decay in zip(updates, self._global, mean_decays, strict=True):
                 update.addcmul_(weight, decay)
         self._apply(updates)
@@ -204,6 +214,19 @@ class Fragment:
             self._transaction.abort()
         self._transaction, self._means = None, []
         self.engine.rebind(exchange)
+
+    def start_over(self, rounds: int) -> None:
+        """After `rebind`: drop the pseudo-gradients, and all state that a rank which has just come could not have."""
+        if self.pseudo_grads:
+            for history in self._histories:
+                history.decay *= history.sent_decay
+        self.cancel_sync()
+        residuals = {name: residual.clone() for name, residual in self.engine.residuals.items()}
+        self.engine.reset()
+        self.engine.set_steps(rounds)
+        for name, residual in residuals.items():
+            self.engine.residuals[name].copy_(residual)
+        self._masks = GradientMasks(self.engine, examine_all=self._outer.fills_zeros)
 
     def save_into(self, tensors: State, weights: State) -> None:
         """Add to the engine's saved `tensors` and the model's saved `weights`. The pseudo-gradient is "sent".
@@ -370,7 +393,7 @@ class Rounds(Averager):
         if not self.warming_up:
             self._take_in(self.model.detector.finish_scan(self.parameters))
             if self.model.replicas_diverged:
-                self._run_schedule()
+                self._run_schedule(self.local_step)
             else:
                 self.model.copy_local_to_global(self.parameters)
                 self.model.replicas_diverged = True
@@ -381,18 +404,23 @@ class Rounds(Averager):
         if self._steps % self.config.local_steps == 0 and self._probe.updates:
             self._probe.credit = 0
 
-    def _run_schedule(self) -> None:
+    def _ages(self, step: int) -> list[tuple[Fragment, int]]:
+        """Each fragment, with the steps since the schedule last started its sync."""
+        ages = [(step - phase) % self.config.local_steps for phase in self._phases]
+        return list(zip(self.fragments, ages, strict=True))
+
+    def _is_due(self, fragment: Fragment, age: int) -> bool:
+        return bool(fragment.pseudo_grads) and not 0 < age < self.delay
+
+    def _run_schedule(self, step: int, shares: Sequence[float] | None = None) -> None:
         self._agree_on([name for fragment in self.fragments for name in fragment.take_replaced()], self._inner.copies)
-        ages = [(self.local_step - phase) % self.config.local_steps for phase in self._phases]
-        for fragment, age in zip(self.fragments, ages, strict=True):
-            if 0 < age < self.delay:
-                fragment.advance_sync(age, self.delay)
-            else:
-                fragment.finish_sync()
-        for fragment, age in zip(self.fragments, ages, strict=True):
+        ages, delay = self._ages(step), self.delay
+        for fragment, age, due in [(fragment, age, self._is_due(fragment, age)) for fragment, age in ages]:
+            fragment.finish_sync() if due else fragment.advance_sync(age, delay)
+        for fragment, age in ages:
             if age == 0:
-                fragment.start_sync()
-                if not self.delay:
+                fragment.start_sync(shares)
+                if not delay:
                     fragment.finish_sync()
 
     def _send_batch(self) -> None:

@@ -11,11 +11,16 @@ from gradcomp_lightning.config import CompressionConfig, ConfigLike, resolve_con
 from gradcomp_lightning.optimizer_hooks import unwrap
 from gradcomp_lightning.sync.base import check_optimizer
 from gradcomp_lightning.sync.ddp.driver import CompressionSync
+from gradcomp_lightning.sync.elastic.driver import ElasticSync
 from gradcomp_lightning.sync.fsdp2.driver import HybridSync
 from gradcomp_lightning.sync.fsdp2.internals import is_sharded
 
+AnySync = CompressionSync | HybridSync | ElasticSync
 
-def sync_for(model: Any, config: CompressionConfig, scaler: GradScaler | None) -> CompressionSync | HybridSync:
+
+def sync_for(model: Any, config: CompressionConfig, scaler: GradScaler | None) -> AnySync:
+    if config.coordinator is not None:
+        return ElasticSync(model, config, scaler)
     return HybridSync(model, config, scaler) if is_sharded(model) else CompressionSync(model, config, scaler)
 
 
@@ -24,11 +29,12 @@ def register_compression(
     config: ConfigLike = None,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     scaler: GradScaler | None = None,
-) -> CompressionSync | HybridSync:
+) -> AnySync:
     """Compress a model's gradients from now on. Call it on every rank, before the first backward pass.
 
     Args:
-        ddp_model: A DDP model, or one that `fully_shard` has sharded on a `hybrid_mesh()`.
+        ddp_model: A DDP model, or one that `fully_shard` has sharded on a `hybrid_mesh()`. With the setting
+            `coordinator`, a module that is not wrapped will do too.
         config: A method, a `CompressionConfig`, a dict or a spec string. None: `GRADCOMP_CONFIG`, or the default.
         optimizer: The model's optimizer, or several. Methods that cap its momentum need it.
         scaler: The `GradScaler`, if the loss is scaled.

@@ -11,6 +11,7 @@ from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.integrations._lightning import state_folders
 from gradcomp_lightning.integrations._lightning.state_folders import CHECKPOINT_KEY
+from gradcomp_lightning.integrations._lightning.strategy import with_machine_seed
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
 from gradcomp_lightning.sync.resume import require_one_checkpoint, restore_rank_state
 
@@ -38,6 +39,11 @@ class FabricStrategyMixin:
         self._closing_barrier = False
         """Whether the next barrier is the one with which `fabric.load` ends."""
         super().__init__(**kwargs)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """In an elastic run, each machine shuffles the data its own way."""
+        return with_machine_seed(super().distributed_sampler_kwargs, self.compression.config)  # type: ignore[misc]
 
     def setup_module(self, module: nn.Module) -> Any:
         """Return `module` wrapped in DDP, with its gradients compressed."""

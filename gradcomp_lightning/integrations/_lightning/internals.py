@@ -51,6 +51,23 @@ def logs_this_batch(trainer: Any) -> bool:
     return trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
 
 
+def step_counters(trainer: Any) -> list[tuple[Callable[[], int], Callable[[int], None]]]:
+    """Return functions that read and add to the Trainer's global step, and the step of its loggers."""
+    loop = trainer.fit_loop.epoch_loop
+
+    def add_steps(steps: int) -> None:
+        automatic = trainer.lightning_module.automatic_optimization
+        progress = loop.automatic_optimization.optim_progress.optimizer.step
+        total = (progress if automatic else loop.manual_optimization.optim_step_progress).total
+        total.ready += steps
+        total.completed += steps
+
+    def add_batches(batches: int) -> None:
+        loop._batches_that_stepped += batches
+
+    return [(lambda: trainer.global_step, add_steps), (lambda: loop._batches_that_stepped, add_batches)]
+
+
 def make_all_ranks_data_parallel(strategy: Any) -> None:
     """Make a `ModelParallelStrategy` read `data_parallel_size="auto"` as the world size, not the number of nodes.
 

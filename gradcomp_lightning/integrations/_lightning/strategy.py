@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
+from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.integrations._lightning import internals
 from gradcomp_lightning.integrations._lightning.checkpoints import CheckpointMixin
@@ -12,7 +13,8 @@ from gradcomp_lightning.integrations._lightning.interruptions import Interruptio
 from gradcomp_lightning.integrations._lightning.sigterm import SigtermWatch
 from gradcomp_lightning.methods import CompressionMethod
 from gradcomp_lightning.spec import PROCESSING, read_environment
-from gradcomp_lightning.sync import CompressionSync, HybridSync, hybrid_mesh
+from gradcomp_lightning.sync import CompressionSync, ElasticSync, HybridSync, hybrid_mesh
+from gradcomp_lightning.sync.elastic.progress import Counter
 
 # `ConfigLike`, in the types and the order that LightningCLI needs to parse it.
 _Config = str | dict[str, Any] | CompressionMethod | CompressionConfig | None
@@ -57,6 +59,11 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
     def _scaler(self) -> Any:
         return getattr(self.precision_plugin, "scaler", None)
 
+    @property
+    def _consolidates(self) -> bool:
+        """In an elastic run the other machines validate and save at other times."""
+        return self.config.may_take_local_steps and self.config.coordinator is None
+
     def connect(self, model: Any) -> None:
         """Give the Trainer our stats callback, and a processing callback if `GRADCOMP_CONFIG` asks for one."""
         super().connect(model)  # type: ignore[misc]
@@ -72,12 +79,13 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
         super().setup(trainer)
         self.mid_step = False
         # No hook that runs before the weights are read knows the path, which alone tells a requeue from a joint save.
-        if self.config.may_take_local_steps and not isinstance(trainer.save_checkpoint, _ConsolidatingSave):
+        if self._consolidates and not isinstance(trainer.save_checkpoint, _ConsolidatingSave):
             trainer.save_checkpoint = _ConsolidatingSave(trainer, trainer.save_checkpoint)
 
     def show_all_training(self) -> None:
         """With local steps, have evaluation and checkpoints show all ranks' training, unless a step is under way."""
-        if self.sync is not None and not self.sync.removed and self.sync.config.local_steps > 1 and not self.mid_step:
+        active = self._consolidates and self.sync is not None and not self.sync.removed
+        if active and self.sync.config.local_steps > 1 and not self.mid_step:
             if internals.only_measures_statistics(self.lightning_module.trainer):
                 self.sync.synchronize()  # That epoch changes the buffers, but takes no step.
             self.sync.consolidate()
@@ -104,6 +112,10 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
             self.weight_averages.forget()
             if batch_idx == 0 and internals.only_measures_statistics(self.lightning_module.trainer):
                 self.sync.synchronize()
+
+    def end_batch(self) -> None:
+        """Note that no step is under way."""
+        self.mid_step = False
 
     def on_train_end(self) -> None:
         """Make the replicas equal once more, after callbacks that put each rank's moving average into the model."""
@@ -138,16 +150,35 @@ class DDPStrategyMixin(TrainerStrategyMixin):
                 )
         self.config = resolve_config(config)
         # Built in each rank's own process: tensors made here would be shared between spawned ranks.
-        self.sync: CompressionSync | None = None
+        self.sync: CompressionSync | ElasticSync | None = None
         super().__init__(**kwargs)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """In an elastic run, each machine shuffles the data its own way."""
+        return with_machine_seed(super().distributed_sampler_kwargs, self.config)  # type: ignore[misc]
 
     def configure_ddp(self) -> None:
         """Wrap the model in DDP, and compress its gradients."""
         super().configure_ddp()  # type: ignore[misc]
+        if self.config.coordinator is not None:
+            trainer, self._planned_steps = self.lightning_module.trainer, 0
+            self.sync = ElasticSync(self.model, self.config, self._scaler)
+            self.sync.progress.counters = [Counter(*pair) for pair in internals.step_counters(trainer)]
+            return
         # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
         self.sync = CompressionSync(self.model, self.config, self._scaler)
         if self.world_size > 1:
             self._sigterm = SigtermWatch(self.lightning_module.trainer, self.sync)
+
+    def end_batch(self) -> None:
+        """Also stop with an elastic run. Its steps may reach those of `max_epochs` before this machine's epochs do."""
+        super().end_batch()
+        if isinstance(self.sync, ElasticSync):
+            trainer = self.lightning_module.trainer
+            # The estimate changes with the number of batches that are accumulated.
+            self._planned_steps = max(self._planned_steps, trainer.estimated_stepping_batches)
+            trainer.should_stop |= self.sync.finished or 0 < self._planned_steps <= self.sync.steps
 
     def on_train_end(self) -> None:
         """Also stop if a SIGTERM has come too late for a training step to act on it."""
@@ -215,7 +246,8 @@ class StatsCallbackMixin:
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Show the compression ratio in the progress bar, and log `compression/*` every `log_every_n_steps`."""
-        sync, trainer.strategy.mid_step = trainer.strategy.sync, False
+        sync = trainer.strategy.sync
+        trainer.strategy.end_batch()
         if sync.meter.sent_bytes:
             trainer.progress_bar_metrics["compression/ratio"] = sync.meter.dense_bytes / sync.meter.sent_bytes
         if internals.logs_this_batch(trainer):
@@ -236,6 +268,11 @@ class StatsCallbackMixin:
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """End the last round of local steps, so that the user's callbacks see the final global weights."""
         trainer.strategy.sync.synchronize()
+
+
+def with_machine_seed(sampler_arguments: dict[str, Any], config: CompressionConfig) -> dict[str, Any]:
+    """Return the arguments for Lightning's `DistributedSampler`, with the machine's own seed if the run is elastic."""
+    return sampler_arguments if config.coordinator is None else sampler_arguments | {"seed": machine_seed()}
 
 
 def describe_strategy(strategy: Any) -> str:

@@ -12,10 +12,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.run import CompressedRun
 from gradcomp_lightning.sync.checkpoint import RankFiles, load_rank_state, rank_file_name, save_rank_state
+from gradcomp_lightning.sync.elastic.driver import ElasticSync, vary_random_numbers
 from gradcomp_lightning.sync.fsdp2.internals import is_sharded
 from gradcomp_lightning.sync.resume import Progress, progress_of, require_one_checkpoint, restore_rank_state, saves_in
 from gradcomp_lightning.torch_compat import uncompiled
@@ -54,6 +56,8 @@ class AcceleratorAdapter:
         self.run = run
         self.meters: list[Any] = []
         """The step counters of all models that were ever compressed here. They keep no model alive."""
+        self._strides: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._has_prepared = False
         self._has_trained = False
         self._has_logged = False
         self._loading_from = ""
@@ -78,15 +82,23 @@ class AcceleratorAdapter:
         accelerator.register_save_state_pre_hook(self._on_save)
         accelerator.register_load_state_pre_hook(self._on_load)
 
-    def adopt(self, *prepared: object) -> None:
+    def adopt(self, *prepared: Any) -> None:
         """Hand the optimizers and the replicated models among these objects to the run."""
         for item in prepared:
             if isinstance(item, Optimizer):
                 self.run.add_optimizer(item, self.accelerator.scaler)
-            elif isinstance(item, nn.Module) and _is_replicated(item):
+            elif internals.steps_for_each_process(item):
+                self._strides[item.scheduler] = self.accelerator.num_processes
+            elif isinstance(item, nn.Module) and (_is_replicated(item) or (self._is_elastic and _trains(item))):
                 sync = self.run.add_model(uncompiled(item), self.accelerator.scaler)
                 if sync.meter not in self.meters:
                     self.meters.append(sync.meter)
+        if isinstance(self.run.sync, ElasticSync):
+            self.run.sync.progress.strides = self._strides
+
+    @property
+    def _is_elastic(self) -> bool:
+        return self.run.config.coordinator is not None
 
     def save(self, directory: str) -> None:
         """Write this rank's state into a checkpoint's folder."""
@@ -101,6 +113,11 @@ class AcceleratorAdapter:
         self._restored_alone = ""
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._has_prepared and self._is_elastic:  # A dataloader takes its seed when it is prepared.
+            vary_random_numbers()
+            if (dataloaders := self.accelerator.dataloader_config).data_seed is not None:
+                dataloaders.data_seed += machine_seed()
+        self._has_prepared = True
         result = prepare(*args, **kwargs)
         prepared = result if isinstance(result, tuple | list) else [result]
         self.adopt(*prepared)
@@ -187,6 +204,8 @@ class AcceleratorAdapter:
 
     def _end_training(self, end_training: Callable[[], None]) -> None:
         self.run.meetings.end()
+        if self._is_elastic:
+            self.run.synchronize()
         if not self._has_logged and self.run.sync:
             self.accelerator.log({}, step=self.run.sync.meter.steps)
         end_training()
@@ -203,9 +222,13 @@ def _at_exit(reference: "weakref.ref[AcceleratorAdapter]", process_id: int) -> N
         adapter.run.meetings.exit()
 
 
+def _trains(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
 def _is_replicated(model: nn.Module) -> bool:
     if is_sharded(model):
-        return any(parameter.requires_grad for parameter in model.parameters())
+        return _trains(model)
     return isinstance(uncompiled(model), DistributedDataParallel)
 
 

@@ -25,6 +25,13 @@ def has_prepared_anything(accelerator: Any) -> bool:
     return bool(accelerator._models or accelerator._optimizers)
 
 
+def steps_for_each_process(item: object) -> bool:
+    """Return whether this is a prepared scheduler that steps the user's once for each process."""
+    from accelerate.scheduler import AcceleratedScheduler
+
+    return isinstance(item, AcceleratedScheduler) and item.step_with_optimizer and not item.split_batches
+
+
 def saved_by_several_ranks(directory: str) -> bool:
     """Return whether rank 1 took part in the `save_state` that wrote `directory`, going by its generators' file."""
     return os.path.exists(os.path.join(directory, "random_states_1.pkl"))

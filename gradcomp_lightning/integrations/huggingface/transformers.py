@@ -13,6 +13,8 @@ from transformers import TrainerCallback
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.huggingface.accelerate import AcceleratorAdapter, adapter_of, wrap_method
 from gradcomp_lightning.local_sgd.averager import LocalSGD
+from gradcomp_lightning.sync import CompressionSync, ElasticSync
+from gradcomp_lightning.sync.elastic.progress import Counter
 
 
 class TrainerAdapter(TrainerCallback):
@@ -46,7 +48,8 @@ class TrainerAdapter(TrainerCallback):
     def _count_tokens(self, count: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A rank that keeps its own gradient divides by its own tokens, and so need not wait for the others' count."""
         arguments, sync = self._trainer.args, self._adapter.run.sync
-        steps_alone = sync is not None and isinstance(sync.averager, LocalSGD) and not sync.averager.warming_up
+        averager = sync.averager if isinstance(sync, CompressionSync) else None
+        steps_alone = isinstance(averager, LocalSGD) and not averager.warming_up
         if not (steps_alone and torch.is_grad_enabled() and arguments.average_tokens_across_devices):
             return count(*args, **kwargs)
         arguments.average_tokens_across_devices = False
@@ -96,6 +99,16 @@ class TrainerAdapter(TrainerCallback):
         """Adopt the wrapped model, which a second `train()` keeps without preparing it again."""
         self._adapter.adopt(self._trainer.model_wrapped)
         self._adapter.consolidates_epochs = False  # We see each evaluation and each save.
+        if isinstance(sync := self._adapter.run.sync, ElasticSync):
+            sync.progress.counters = [Counter(lambda: self._trainer.state.global_step, self._add_steps)]
+
+    def _add_steps(self, steps: int) -> None:
+        self._trainer.state.global_step += steps
+
+    def on_step_end(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
+        """Stop when another machine has ended an elastic run."""
+        if isinstance(sync := self._adapter.run.sync, ElasticSync) and sync.finished:
+            control.should_training_stop = True
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """End the last round of local steps."""

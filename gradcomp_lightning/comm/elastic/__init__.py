@@ -1,0 +1,1 @@
+"""Machines that come and go: who takes part, and the link between them."""

@@ -1,0 +1,1 @@
+"""Elastic training: separate jobs, one on each machine, that share rounds of local steps."""

@@ -1,0 +1,229 @@
+"""Elastic training of one machine's model, clocked by its optimizers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gradcomp_lightning.comm.elastic.link import ElasticLink, Machine, machine_seed
+from gradcomp_lightning.comm.elastic.membership import describe_job
+from gradcomp_lightning.common import announce, require_version
+from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine.fingerprints import checksum
+from gradcomp_lightning.engine.state import STATE_VERSION, State, check_version
+from gradcomp_lightning.engine.stats import Meter
+from gradcomp_lightning.local_sgd.elastic import ElasticRounds
+from gradcomp_lightning.optimizer_hooks import parameters_of
+from gradcomp_lightning.sync.base import Sync
+from gradcomp_lightning.sync.elastic.progress import Progress, find_schedulers
+from gradcomp_lightning.sync.elastic.session import Session
+from gradcomp_lightning.torch_compat import (
+    is_dtensor,
+    persistent_buffers,
+    plain_name,
+    transient,
+    tree_leaves,
+    uncompiled,
+)
+
+_STATE_VERSION = 1
+
+
+def vary_random_numbers() -> None:
+    """Move torch's global generators by the machine's seed. Ranks that shared a seed still do."""
+    torch.manual_seed((torch.initial_seed() + machine_seed()) % 2**63)
+
+
+class ElasticSync(Sync):
+    """This machine's part in an elastic run, in which separate jobs share rounds of local steps.
+
+    With the setting `coordinator`, `register_compression` returns one, and the frameworks have one as `strategy.sync`
+    or `compression.sync`. The machine joins the run at its first optimizer step.
+
+    Args:
+        model: A module, or a DDP model if the machine has several ranks.
+        config: One with `coordinator`. Apart from that, it must be the same on all machines.
+        scaler: The `GradScaler`, if the loss is scaled.
+
+    Raises:
+        ConnectionError: No coordinator answers within 30 seconds.
+        ValueError: The model is sharded, or DDP spans only some of the job's ranks.
+
+    Example:
+        With `gradcomp coordinator` running:
+
+        >>> import torch
+        >>> from gradcomp_lightning import register_compression
+        >>> def train(model, optimizer, batches):
+        ...     sync = register_compression(model, "slow-link:coordinator=127.0.0.1:29510", optimizer)
+        ...     for _ in sync.steps_until(1000):
+        ...         optimizer.zero_grad()
+        ...         model(next(batches)).backward()
+        ...         optimizer.step()
+        ...     sync.synchronize()
+    """
+
+    averager: ElasticRounds
+
+    def __init__(self, model: nn.Module, config: CompressionConfig, scaler: GradScaler | None = None) -> None:
+        assert config.coordinator is not None
+        ddp = uncompiled(model) if isinstance(uncompiled(model), DistributedDataParallel) else None
+        module = uncompiled(ddp.module if ddp else model)
+        if any(map(is_dtensor, module.parameters())):
+            raise ValueError("Elastic training needs the whole model on each rank. Use DDP inside a machine, not FSDP.")
+        if ddp and ddp.process_group.size() != dist.get_world_size():
+            raise ValueError("In elastic training a machine is a whole job, so DDP must span all of its ranks.")
+        trained = {plain_name(name): p for name, p in module.named_parameters() if p.requires_grad}
+        if len({p.device for p in trained.values()}) != 1 or not all(map(Tensor.is_floating_point, trained.values())):
+            raise ValueError("Elastic training needs trainable parameters that are real numbers on one device.")
+        config.check_overrides(trained)
+        self._machine = Machine(config.coordinator, has_ranks=ddp is not None)
+        vary_random_numbers()
+        self.progress = Progress(config.local_steps)
+        self._session: Session | None = None
+        self._origin = "", 0
+        self._updated: set[int] = set()
+        """The ids of the optimizers that have updated the model in this step."""
+        self._scheduled: list[int] = []
+        self._first_inputs: list[Any] = []
+        self._announced_end = False
+        self._input_hook = transient(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
+        link = ElasticLink(self._machine, 0, 1, next(iter(trained.values())).device, Meter())
+        super().__init__(module, trained, link, config, scaler)
+
+    @property
+    def steps(self) -> int:
+        """The run's step count, which is that of its fastest machine."""
+        return self.progress.steps
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has ended. The model is then the same on all machines, and further steps do not change it."""
+        return self._session is not None and self._session.finished
+
+    @property
+    def machines(self) -> list[str]:
+        """The names of the machines in the run, as the log has them. The first holds the model."""
+        return self._session.plan.members if self._session and self._session.plan else []
+
+    @property
+    def is_main_machine(self) -> bool:
+        """True on one machine, for what should be done once, such as an upload. If it fails, another takes over."""
+        return self.machines[:1] == [self._machine.name]
+
+    def steps_until(self, total: int) -> Iterator[int]:
+        """Stand in for `range(total)` in a training loop.
+
+        Args:
+            total: The steps of the whole run.
+
+        Yields:
+            The run's step count, until it reaches `total` or the run ends. It skips the steps that this machine misses.
+        """
+        while self.steps < total and not self.finished:
+            yield self.steps
+
+    def _start_averager(self, config: CompressionConfig) -> None:
+        self.averager = ElasticRounds(self._module, self._parameters, self.link, config)
+        self.averager.frozen = self._frozen
+        self.averager.buffers = lambda: list(self._buffers().values())
+
+    def _frozen(self) -> dict[str, Tensor]:
+        named = ((plain_name(name), parameter) for name, parameter in self._module.named_parameters())
+        return {name: parameter for name, parameter in named if parameter not in self.averager.model.names}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: buffer for name, buffer in persistent_buffers(self._module).items() if not buffer.is_sparse}
+
+    def _note_inputs(self, module: nn.Module, *inputs: Any) -> None:
+        if torch.is_grad_enabled() and not self._first_inputs:
+            self._first_inputs.append(inputs)
+
+    def _join(self) -> Session:
+        self._input_hook.remove()
+        inputs = [x.detach() for x in tree_leaves(self._first_inputs) if type(x) is Tensor and not x.is_sparse]
+        first_batch = int(checksum(inputs, self.link.device)) if inputs else None
+        self._first_inputs.clear()
+        shapes = {
+            plain_name(name): f"{str(p.dtype).removeprefix('torch.')} {tuple(p.shape)}"
+            + ("" if p in self.averager.model.names else ", frozen")
+            + ("" if p.is_contiguous() else f", strides {p.stride()}")
+            for name, p in self._module.named_parameters()
+        }
+        settings = self.config.to_dict() | {
+            "coordinator": None,
+            "optimizers": [type(optimizer).__name__ for optimizer in self._optimizers],
+            "schedulers": [type(scheduler).__name__ for scheduler in self.progress.schedulers],
+            "step counters": len(self.progress.counters),
+        }
+        self._machine.ask(lambda member: member.join(describe_job(settings, shapes), shapes, first_batch))
+        return Session(self._machine, self.averager, self.progress, self._optimizers, self._buffers, self._origin)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        thawed = (p for p in parameters_of(optimizer) if p not in self.averager.model.names and p.grad is not None)
+        if (others := set(thawed)) and (names := [name for name, p in self._frozen().items() if p in others]):
+            raise ValueError(
+                f"{names[0]!r} was frozen when elastic training was set up, so the machines would not share its "
+                "updates. Leave it trainable from the start, with a learning rate of zero until it is due."
+            )
+        if optimizer not in self._optimizers and not self._optimizers:
+            self.attach(optimizer)
+        self.averager.before_update(optimizer)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        self.averager.after_update(optimizer)
+        if self.finished:
+            self.averager.drop_own_training()
+            if not self._announced_end:
+                self._announced_end = True
+                note = "The run has ended, so further steps change nothing. End your loop when sync.finished is true."
+                announce(note, self._machine.rank)
+            return
+        if self._updated and id(optimizer) not in self._updated:  # A step lasts until an optimizer comes again.
+            self._updated.add(id(optimizer))
+            return
+        self._updated = {id(optimizer)}
+        if self._scheduled != (attached := list(map(id, self._optimizers))):
+            self._scheduled, self.progress.schedulers = attached, find_schedulers(self._optimizers)
+        self.progress.count_step()
+        self.meter.steps += 1
+        self._session = self._session or self._join()
+        self._session.keep_up()
+        self.link = self.averager.link
+        self.meter.add(dense_bytes=self.link.all_reduce_bytes(sum(p.nbytes for p in self._parameters.values())))
+
+    def synchronize(self) -> None:
+        """End the run on all machines, with one model that holds all their training. Every rank here must call it."""
+        if self._session is not None and not self.removed:
+            self._session.end()
+
+    def state_dict(self) -> State:
+        """Return where the run is. The model's own state holds the global weights, which trail by up to a round."""
+        origin = self._session.state() if self._session else dict(zip(("run", "term"), self._origin, strict=True))
+        elastic = {"version": _STATE_VERSION, "steps": self.steps, **origin}
+        return {"version": STATE_VERSION, "tensors": {}, "elastic": elastic}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Before the first step, take over the step count. If the run has got further elsewhere, it goes on from there.
+
+        Args:
+            state: What `state_dict` returned on any machine, or in a job without a coordinator.
+
+        Raises:
+            ValueError: It was written by a newer release.
+        """
+        check_version(state)
+        steps = [state.get("local", {}).get("steps", 0), *(e["steps"] for e in state.get("tensors", {}).values())]
+        saved = state.get("elastic", {"version": 1, "steps": max(steps), "run": "resumed" * any(steps), "term": 0})
+        require_version("This state of elastic training", saved.get("version"), _STATE_VERSION)
+        if self._session is None:
+            self.progress.steps, self._origin = saved["steps"], (saved["run"], saved["term"])
+
+    def _unhook_model(self) -> None:
+        self._input_hook.remove()
+        self._machine.close()
