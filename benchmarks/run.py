@@ -24,7 +24,6 @@ from benchmarks.race.peers import settings as race_peers
 from benchmarks.recipes import RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from gradcomp_lightning.comm.link import ring_bytes
-from gradcomp_lightning.config import resolve_config
 
 Result = dict[str, Any]
 PRODUCT = fingerprints.of_package()
@@ -86,8 +85,6 @@ def train(rank: int, run: Run, workload: Workload) -> Result:
     if contender.sync is not None:
         stats = contender.sync.get_stats()
         result |= {"logged_ratio": stats.avg_compression_ratio, "codec_ms": stats.compression_time_ms / steps}
-        if resolve_config(run.contender).auto:
-            result["chosen"] = contender.sync.config.to_spec()
     if not run.untimed:
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=workload.bf16):
             result |= workload.evaluate(model.eval())

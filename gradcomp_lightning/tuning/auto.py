@@ -33,6 +33,8 @@ from gradcomp_lightning.tuning.measure import StepTimer, Timing
 _CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
 # The default's arithmetic against a step's computing, where it has not been timed.
 _CODEC_SHARE = 0.1
+# The log names a rank with less than this share of the fastest one's speed, beyond so many seconds of noise.
+_SLOW, _NOISE = 0.75, 0.01
 
 
 def _dense_wait(job: Job) -> float:
@@ -53,6 +55,14 @@ def _report(timing: Timing) -> str:
         f"Compression {'saves' if ours < plain else 'costs'} about {1e3 * abs(plain - ours):,.0f} ms per step "
         f"({plain / ours:.2f}x the speed of plain DDP). {_describe(timing)} Compressing and waiting take "
         f"{1e3 * timing.sync:,.0f} ms."
+    )
+
+
+def _name_slow_rank(timing: Timing) -> str:
+    return (
+        f"Rank {timing.slowest_rank} is slow: its step takes {1e3 * timing.job.compute:,.0f} ms, and the fastest "
+        f"rank's {1e3 * timing.fastest:,.0f} ms. All ranks wait for it. Check its device and its data loading, or let "
+        "each machine keep its own pace with the setting coordinator."
     )
 
 
@@ -113,6 +123,8 @@ class AutoTuner:
         fp32_bytes = 4 * sum(math.prod(info.shape) for info in self._infos)
         timing = self._timer.measure(self._nbytes, fp32_bytes, thorough=config.auto)
         self._timer = None
+        if timing.fastest < _SLOW * timing.job.compute - _NOISE:
+            announce(_name_slow_rank(timing), self._link.rank)
         if config.auto:
             return self._choose(timing, averager)
         announce(_report(timing), self._link.rank)

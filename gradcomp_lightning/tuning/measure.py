@@ -29,6 +29,9 @@ class Timing(NamedTuple):
     """Those without the waiting."""
     saving: float
     megabits: float
+    fastest: float
+    """The seconds for which the fastest rank computes. The job's are those of the slowest."""
+    slowest_rank: int
 
 
 class LinkSpeed(NamedTuple):
@@ -136,11 +139,13 @@ class StepTimer:
         # The slowest rank sets the pace, and is the one that waits least.
         figures = [sync, -compute, fmean(map(_overlap, steps)), waited / len(steps) - sync, dense / max(sent, 1)]
         sync, negative_compute, backward, negative_codec, saving = _least(figures, self._link)
+        is_slowest = compute >= -negative_compute * (1 - 1e-6)
+        fastest, slowest_rank = _least([compute, self._link.rank if is_slowest else self._link.size], self._link)
 
         size = min(nbytes // 50 + 4, _LARGEST_PROBE)
         speed = probe_link(self._link, size, min(nbytes, _LARGEST_PROBE) if thorough else size, margin=0.02)
         job = speed.job(self._link, max(-negative_compute, 1e-6), backward, nbytes, fp32_bytes)
-        return Timing(job, sync, max(-negative_codec, 0.0), saving, speed.megabits)
+        return Timing(job, sync, max(-negative_codec, 0.0), saving, speed.megabits, fastest, round(slowest_rank))
 
 
 def _overlap(blocks: list[_Block]) -> float:

@@ -1,5 +1,8 @@
+import contextlib
 import signal
+import socket
 import statistics
+import threading
 import time
 from unittest import mock
 
@@ -10,9 +13,11 @@ from torch import nn
 from gradcomp_lightning import register_compression
 from gradcomp_lightning.comm.elastic import member, membership
 from gradcomp_lightning.comm.elastic.member import GroupLostError
+from gradcomp_lightning.config import split_address
 from gradcomp_lightning.engine.fingerprints import checksum
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
 from tests.elastic.cluster import TIMEOUT, until
+from tests.launch import free_port
 from tests.models import Probe, mlp, weights_of
 from tests.ranks import assert_identical
 
@@ -243,3 +248,36 @@ def test_a_write_on_one_machine_reaches_the_others_and_is_not_taken_for_learning
 def test_a_wrong_address_is_a_clear_error(cluster, monkeypatch):
     monkeypatch.setattr(member, "REACH_SECONDS", 0.5)
     assert f"ConnectionError: No coordinator answers at {cluster.address}" in cluster.machine(0).error()
+
+
+def test_in_a_partition_only_the_side_with_the_coordinator_goes_on(cluster):
+    port = free_port()
+
+    def relay(_):
+        def pump(source, target):
+            while data := source.recv(2**16):
+                target.sendall(data)
+
+        server = socket.create_server(("127.0.0.1", port))
+        while True:
+            with contextlib.suppress(ConnectionError):
+                pair = server.accept()[0], socket.create_connection(split_address(cluster.address))
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=pump, args=ends).start()
+
+    cluster.coordinator()
+    cable = cluster.start(relay)
+    near = cluster.machine(0)
+    near.reach(1)
+    far = cluster.machine(1, spec=f"slow-link:coordinator=127.0.0.1:{port}")
+    far.reach(near.step + 20)
+    cable.signal(signal.SIGSTOP)
+    until(lambda: "Waiting for the coordinator" in far.log)
+    stopped_at = far.step
+    near.reach(stopped_at + 100)
+    assert far.step == stopped_at
+    cable.signal(signal.SIGCONT)
+    far.reach(near.step + 20)
+    one_model(cluster, near, far)
+    assert far.log.count(HAS_MODEL) == 2
+    assert HAS_MODEL not in near.log

@@ -1,4 +1,5 @@
 import re
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -101,6 +102,18 @@ def test_one_line_says_what_compression_gains(megabits, verb, caplog):
         return caplog.text.count(f"Compression {verb} about")
 
     assert on_ranks(run) == [1, 0]
+
+
+@pytest.mark.parametrize("spec", ["none", "auto"])
+def test_the_log_names_a_slow_rank(spec, caplog):
+    def run(rank):
+        ddp, optimizer, _ = wrap(mlp(), spec)
+        for step in range(8 if spec == "auto" else 50):
+            time.sleep(0.1 * (rank == 1))
+            train(ddp, optimizer, rank, [step])
+        return re.findall(r"Rank (\d) is slow", caplog.text)
+
+    assert on_ranks(run, 3) == [["1"], [], []]
 
 
 class Event:
