@@ -1,4 +1,6 @@
 import contextlib
+import math
+import os
 import signal
 import socket
 import statistics
@@ -18,7 +20,7 @@ from gradcomp_lightning.engine.fingerprints import checksum
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
 from tests.elastic.cluster import TIMEOUT, until
 from tests.launch import free_port
-from tests.models import Probe, mlp, weights_of
+from tests.models import Probe, loss_at, mlp, weights_of
 from tests.ranks import assert_identical
 
 HAS_MODEL = "has the model"
@@ -121,21 +123,22 @@ def test_a_tick_that_only_some_machines_complete_is_taken_back_and_nobody_fetche
     def fail_once(original, key):
         def call(self, *arguments):
             original(self, *arguments)
-            if self.link.rank == 1 and (name := key(*arguments)) in (20, 33, "last") and name not in failed:
+            if (name := key(*arguments)) in (20, 33, "last") and name not in failed:
                 failed.add(name)
                 raise GroupLostError
 
         return call
 
-    cluster.coordinator(min_machines=3)
+    coordinator = cluster.coordinator(min_machines=3)
     with (
         mock.patch.object(ElasticRounds, "tick", fail_once(tick, lambda number, _: number)),
         mock.patch.object(ElasticRounds, "last_round", fail_once(last_round, lambda _: "last")),
     ):
-        machines = [cluster.machine(index, spec=cluster.spec + settings) for index in range(3)]
+        machines = [cluster.machine(0, spec=cluster.spec + settings)]
+    machines += [cluster.machine(index, spec=cluster.spec + settings) for index in (1, 2)]
     until(lambda: machines[0].step > 400)
-    results = one_model(cluster, *machines)
-    assert results[0]["before"]["sync"]["elastic"]["term"] >= 3
+    one_model(cluster, *machines)
+    assert coordinator.log.count("training on") >= 4
     assert not any("Fetching" in machine.log for machine in machines)
 
 
@@ -281,3 +284,71 @@ def test_in_a_partition_only_the_side_with_the_coordinator_goes_on(cluster):
     one_model(cluster, near, far)
     assert far.log.count(HAS_MODEL) == 2
     assert HAS_MODEL not in near.log
+
+
+def test_a_fresh_machine_does_not_inherit_the_run_if_its_source_dies_as_they_connect(cluster, monkeypatch):
+    monkeypatch.setattr(membership, "LEASE_TIMEOUTS", 1)
+    connect = member.gloo_group
+
+    def die_in_company(store, rank, size, *others):
+        return connect(store, rank, size, *others) if size == 1 else os._exit(0)
+
+    cluster.coordinator()
+    with mock.patch.object(member, "gloo_group", die_in_company):
+        cluster.machine(0).reach(50)
+    assert "a fresh one cannot take their place" in cluster.machine(1).error()
+
+
+def test_the_later_checkpoint_wins_even_if_its_machine_comes_second(cluster):
+    def saved(steps, seed):
+        elastic = {"version": 1, "steps": steps, "run": "one run"}
+        return {"model": mlp(seed).state_dict(), "sync": {"version": 2, "tensors": {}, "elastic": elastic}}
+
+    cluster.coordinator()
+    early = cluster.machine(0, state=saved(100, 0))
+    early.reach(120)
+    late = cluster.machine(1, state=saved(5000, 1))
+    early.reach(5010)
+    result, _ = one_model(cluster, early, late)
+    distances = [(result["weights"][2] - mlp(seed)[2].weight).norm() for seed in (0, 1)]
+    assert distances[1] < distances[0]
+
+
+@pytest.mark.parametrize("kind", ["epochs", "plateau"])
+def test_a_schedule_that_does_not_move_in_every_step_is_the_same_on_all_machines(cluster, kind):
+    """The second machine's epochs are four times as short, so by itself it would lower the rate far sooner."""
+
+    def machine(data, epoch):
+        def train(process):
+            model = mlp()
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            schedulers = torch.optim.lr_scheduler
+            plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.9, patience=0) if kind == "plateau" else None
+            scheduler = plateau or schedulers.ExponentialLR(optimizer, 0.9)
+            sync, rates = register_compression(model, cluster.spec, optimizer), {}
+            for own, step in enumerate(sync.steps_until(10**9), 1):
+                optimizer.zero_grad()
+                loss_at(model, step, data).backward()
+                optimizer.step()
+                rates[step], process.step = optimizer.param_groups[0]["lr"], step
+                if own % epoch == 0:
+                    scheduler.step(*[1.0] * (kind == "plateau"))
+                time.sleep(0.01)
+                if not cluster.goes_on:
+                    break
+            sync.synchronize()
+            return rates
+
+        return cluster.start(train)
+
+    cluster.coordinator()
+    first = machine(0, 40)
+    first.reach(100)
+    second = machine(1, 10)
+    second.reach(100)
+    first.reach(second.step + 200)
+    cluster.end()
+    ours, theirs = first.result(), second.result()
+    shared = sorted(ours.keys() & theirs.keys())[20:]
+    assert ours[shared[-1]] < 0.8 * ours[shared[0]]
+    assert max(abs(math.log(theirs[step] / ours[step], 0.9)) for step in shared) < 1.5

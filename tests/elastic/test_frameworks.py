@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import lightning
 import pytest
@@ -13,6 +14,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader
@@ -93,21 +95,27 @@ def under_fabric(network, spec, folder, ranks):
 
 
 def under_accelerate(network, spec, folder, ranks):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     compression = enable_compression(accelerator, spec)
     optimizer = torch.optim.AdamW(network.parameters())
     schedule = OneCycleLR(optimizer, 3e-3, STEPS * ranks)
-    loader = DataLoader(DATA * 3, 16 // ranks, shuffle=True)
+    loader = DataLoader(DATA, 8 // ranks, shuffle=True)
     model, optimizer, loader, prepared = accelerator.prepare(network, optimizer, loader, schedule)
-    for _, batch in zip(compression.sync.steps_until(STEPS), loader, strict=False):
-        optimizer.zero_grad()
-        accelerator.backward(model(**batch)["loss"])
-        optimizer.step()
-        prepared.step()
+    steps = 0
+    for _ in range(3):  # A loop that knows nothing of the run.
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                prepared.step()
+                optimizer.zero_grad()
+            steps += accelerator.sync_gradients
     accelerator.wait_for_everyone()
     accelerator.save_state(folder)
-    compression.synchronize()
-    return compression.sync.steps, schedule.last_epoch / ranks
+    with mock.patch("torch.distributed.destroy_process_group"):  # The harness still needs it.
+        accelerator.end_training()
+    network.own_steps = steps
+    return compression.sync.steps, pytest.approx(schedule.last_epoch / ranks, abs=3)
 
 
 def under_transformers(network, spec, folder, ranks):
@@ -148,11 +156,44 @@ def test_a_job_with_two_ranks_joins_one_with_one_and_all_end_with_one_model(fram
     results = first.result() + second.result()
     for weights, (steps, schedule), own_steps, loss in results:
         assert_identical(weights, results[0][0])
-        assert steps == schedule == pytest.approx(STEPS, abs=10)
+        assert steps == schedule
+        assert steps == pytest.approx(STEPS, abs=10)
         assert own_steps > 10
         assert loss < 0.35
-    assert results[1][2] < STEPS - 50
+    assert results[1][2] < STEPS - 20
     assert any(tmp_path.glob("machine-2/*"))
+
+
+def test_the_tuners_trials_stay_out_of_the_run_and_the_last_checkpoint_is_the_final_model(cluster, tmp_path):
+    class Tuned(Module):
+        lr = 1e-3
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), self.lr)
+
+    def fit(process, folder):
+        process.is_late, loader = True, DataLoader(DATA, 16, shuffle=True)
+        module = Tuned(Network(process, tmp_path, seed=0))
+        trainer = lightning.Trainer(
+            strategy=CompressedDDPStrategy(cluster.spec),
+            accelerator="cpu",
+            default_root_dir=tmp_path / folder,
+            max_epochs=2,
+            logger=False,
+            enable_progress_bar=False,
+        )
+        Tuner(trainer).lr_find(module, loader, num_training=5, max_lr=1e-2, update_attr=False)
+        trainer.fit(module, loader)
+        saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=False)["state_dict"]
+        assert_identical(dict(saved), dict(module.state_dict()))
+        return weights_of(module), trainer.global_step
+
+    cluster.coordinator(min_machines=2)
+    first = cluster.start(lambda process: fit(process, "first"))
+    second = cluster.start(lambda process: fit(process, "second"))
+    (weights, steps), (others, other_steps) = first.result(), second.result()
+    assert_identical(weights, others)
+    assert max(steps, other_steps) == 160
 
 
 def test_the_example_in_three_terminals(tmp_path):

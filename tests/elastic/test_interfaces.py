@@ -77,7 +77,7 @@ def test_a_stored_state_of_version_1_resumes_and_a_thawed_parameter_is_refused(c
         model = nn.Sequential(mlp(), nn.Linear(4, 4).requires_grad_(False))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         sync = register_compression(model, cluster.spec, optimizer)
-        elastic = {"version": 1, "steps": 700, "run": "0123456789abcdef", "term": 9}
+        elastic = {"version": 1, "steps": 700, "run": "0123456789abcdef"}
         sync.load_state_dict({"version": 2, "tensors": {}, "elastic": elastic})
         for step in sync.steps_until(704):
             process.step = step

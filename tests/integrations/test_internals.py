@@ -186,6 +186,23 @@ def test_when_a_prepared_dataloader_begins_and_ends():
     assert on_ranks(run, 1) == [["edge", 0, 1, "edge", "edge", 1, "edge"]]
 
 
+def test_a_prepared_dataloader_can_end_its_epoch_early():
+    class Shortener:
+        def first_only(self, loader, batches):
+            yield next(batches)
+            huggingface_internals.end_epoch(loader)
+
+    def run(rank):
+        accelerator, shortener = accelerate.Accelerator(cpu=True), Shortener()
+        loader = accelerator.prepare(DataLoader(range(4)))
+        huggingface_internals.filter_dataloaders(shortener.first_only)
+        assert (len(list(loader)), loader.iteration, accelerator.gradient_state.in_dataloader) == (1, 1, False)
+        del shortener
+        assert len(list(loader)) == 4
+
+    on_ranks(run, 1)
+
+
 def test_the_file_that_shows_that_several_ranks_saved(tmp_path):
     def run(rank):
         accelerator = accelerate.Accelerator()

@@ -145,13 +145,14 @@ class Coordinator:
         witness, statuses = self._witness, _statuses(data)
         # It learns of a group from the same quorum as the members, so that none can be cut off before it knows.
         if (quorum := read_quorum(data)) and (plan := quorum.plan()):
-            witness.term, witness.owners = plan.term, plan.members
+            witness.term, witness.owners = plan.term, plan.members[: plan.holders]
             self._log(f"Step {plan.version.steps}: training on {', '.join(plan.members)}.")
-        grouped = [status for status in statuses if status.group]
-        if grouped and (term := max(status.term for status in grouped)) >= witness.term:
-            witness.owners = [*(witness.owners if term == witness.term else ())]
-            witness.owners += [s.name for s in grouped if s.term == term and s.name not in witness.owners]
-            witness.term = term
+        for status in sorted(statuses, key=lambda status: status.versions[0].term if status.versions else 0):
+            if status.versions and status.versions[0].live:  # It has taken a tick in the group of that term.
+                if status.versions[0].term > witness.term:
+                    witness.term, witness.owners = status.versions[0].term, []
+                if status.versions[0].term == witness.term and status.name not in witness.owners:
+                    witness.owners.append(status.name)
         if holders := [status for status in statuses if status.name in witness.owners and status.versions]:
             self._owners_heard, witness.steps = time.monotonic(), max(status.steps for status in holders)
         if not witness.finished and any(status.finished for status in statuses):

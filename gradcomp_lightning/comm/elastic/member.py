@@ -157,6 +157,8 @@ class Member:
         self._visited, self.status.waited = time.monotonic(), waited
         if self._caller.failure:
             raise self._caller.failure
+        if self.status.finished and self._quorum and waited > self._quorum.witness.lease:
+            raise GroupLostError
         obstacle = self._obstacle()
         if waited > PATIENCE:
             raise RuntimeError(f"This machine has waited {PATIENCE:,.0f} s for {obstacle or 'the other machines'}.")

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 PROTOCOL = 1
+PLAN = "the number of planned steps"
+"""The key of a job for that."""
 LEASE_TIMEOUTS = 12
 """For how many of the coordinator's timeouts a group that it does not hear from still owns the run."""
 
 
 class Version(NamedTuple):
-    """Names a state of the global weights. Of two in the same run, the greater is the later."""
+    """Names a state of the global weights."""
 
     run: str
     """Empty before the first tick."""
@@ -74,9 +76,9 @@ class Witness:
     timeout: float
     term: int = 0
     owners: list[str] = field(default_factory=list)
-    """The members of the latest group."""
+    """The members of the latest group that hold the model."""
     silent: float = 0.0
-    """The seconds since it last heard from one of them that holds the model."""
+    """The seconds since it last heard from one of them."""
     steps: int = 0
     finished: bool = False
 
@@ -130,7 +132,10 @@ def _objection(status: Status, accepted: list[Status]) -> str | None:
             return ""
         return f"This machine has another model than the run: {_difference(status.shapes, first.shapes, first.name)}."
     if status.job != first.job:
-        return f"This machine has other settings than the run: {_difference(status.job, first.job, first.name)}."
+        advice = " Where epochs differ in length, set max_steps." * (status.job.get(PLAN) != first.job.get(PLAN))
+        return (
+            f"This machine has other settings than the run: {_difference(status.job, first.job, first.name)}.{advice}"
+        )
     if _is_loopback(status) != _is_loopback(first):
         return (
             f"This machine has the address {status.host}, and {first.name} has {first.host}, so one cannot reach the "
@@ -179,7 +184,10 @@ class Quorum:
         """The versions of the machine that is furthest ahead, in the run that has the most training."""
         offers = [member.versions for member in self.members if member.versions]
         run = max(offers, key=lambda versions: (versions[0].steps, versions[0].term))[0].run
-        return max((v for v in offers if v[0].run == run), key=lambda v: (*v[0][1:4], v[0].steps))
+        offers = [versions for versions in offers if versions[0].run == run]
+        live = max((v for v in offers if v[0].live), key=lambda v: (v[0].term, v[0].tick), default=None)
+        loaded = [versions for versions in offers if not versions[0].live]
+        return max(([live] if live else []) + loaded, key=lambda versions: versions[0].steps)
 
     def obstacle(self) -> str | None:
         """What a new group is waiting for.
@@ -191,7 +199,7 @@ class Quorum:
         if self.finished:
             raise RunUnavailableError("The run has ended without this machine. For a new run, restart the coordinator.")
         holders = [member for member in self.members if member.versions]
-        if not holders or (witness.owners and not any(member.name in witness.owners for member in holders)):
+        if not holders or (witness.steps > 1 and not any(member.name in witness.owners for member in holders)):
             # The owners may only be cut off. They stop training when their lease runs out.
             if witness.silent < witness.lease + witness.timeout:
                 return f"the machines that had the model at step {witness.steps}, for up to {witness.lease:.0f} s"

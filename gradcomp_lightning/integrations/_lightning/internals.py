@@ -52,7 +52,7 @@ def logs_this_batch(trainer: Any) -> bool:
 
 
 def step_counters(trainer: Any) -> list[tuple[Callable[[], int], Callable[[int], None]]]:
-    """Return functions that read and add to the Trainer's global step, and the step of its loggers."""
+    """Return functions that read and add to the step of the Trainer's loggers, and its global step."""
     loop = trainer.fit_loop.epoch_loop
 
     def add_steps(steps: int) -> None:
@@ -65,7 +65,7 @@ def step_counters(trainer: Any) -> list[tuple[Callable[[], int], Callable[[int],
     def add_batches(batches: int) -> None:
         loop._batches_that_stepped += batches
 
-    return [(lambda: trainer.global_step, add_steps), (lambda: loop._batches_that_stepped, add_batches)]
+    return [(lambda: loop._batches_that_stepped, add_batches), (lambda: trainer.global_step, add_steps)]
 
 
 def make_all_ranks_data_parallel(strategy: Any) -> None:

@@ -162,7 +162,7 @@ class DDPStrategyMixin(TrainerStrategyMixin):
         """Wrap the model in DDP, and compress its gradients."""
         super().configure_ddp()  # type: ignore[misc]
         if self.config.coordinator is not None:
-            trainer, self._planned_steps = self.lightning_module.trainer, 0
+            trainer = self.lightning_module.trainer
             self.sync = ElasticSync(self.model, self.config, self._scaler)
             self.sync.progress.counters = [Counter(*pair) for pair in internals.step_counters(trainer)]
             return
@@ -171,14 +171,25 @@ class DDPStrategyMixin(TrainerStrategyMixin):
         if self.world_size > 1:
             self._sigterm = SigtermWatch(self.lightning_module.trainer, self.sync)
 
-    def end_batch(self) -> None:
-        """Also stop with an elastic run. Its steps may reach those of `max_epochs` before this machine's epochs do."""
-        super().end_batch()
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Also tell an elastic run how many steps are planned, and keep the Tuner's trials out of it."""
+        super().on_train_batch_start(batch, batch_idx)
         if isinstance(self.sync, ElasticSync):
+            trainer, progress = self.lightning_module.trainer, self.sync.progress
+            self.sync.paused = not any(isinstance(callback, self.stats_callback) for callback in trainer.callbacks)
+            if not self.sync.paused:  # The estimate changes with the number of batches that are accumulated.
+                progress.planned = max(progress.planned or 0, trainer.estimated_stepping_batches)
+
+    def end_batch(self) -> None:
+        """Also end an elastic run when its steps are done, before the last validation and checkpoint."""
+        super().end_batch()
+        if isinstance(sync := self.sync, ElasticSync):
             trainer = self.lightning_module.trainer
-            # The estimate changes with the number of batches that are accumulated.
-            self._planned_steps = max(self._planned_steps, trainer.estimated_stepping_batches)
-            trainer.should_stop |= self.sync.finished or 0 < self._planned_steps <= self.sync.steps
+            last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+            own_end = 0 <= trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch)
+            if own_end or sync.finished or 0 < (sync.progress.planned or 0) <= sync.steps:
+                sync.synchronize()
+                trainer.should_stop = True
 
     def on_train_end(self) -> None:
         """Also stop if a SIGTERM has come too late for a training step to act on it."""

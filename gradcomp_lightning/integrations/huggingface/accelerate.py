@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import pathlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.integrations.huggingface import internals
+from gradcomp_lightning.integrations.huggingface.epochs import EpochPacer
 from gradcomp_lightning.integrations.run import CompressedRun
 from gradcomp_lightning.sync.checkpoint import RankFiles, load_rank_state, rank_file_name, save_rank_state
 from gradcomp_lightning.sync.elastic.driver import ElasticSync, vary_random_numbers
@@ -115,6 +117,7 @@ class AcceleratorAdapter:
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._has_prepared and self._is_elastic:  # A dataloader takes its seed when it is prepared.
             vary_random_numbers()
+            self._pacer = EpochPacer(lambda: self.run.sync)
             if (dataloaders := self.accelerator.dataloader_config).data_seed is not None:
                 dataloaders.data_seed += machine_seed()
         self._has_prepared = True
@@ -220,6 +223,12 @@ def _at_exit(reference: "weakref.ref[AcceleratorAdapter]", process_id: int) -> N
     adapter = reference()
     if adapter is not None and os.getpid() == process_id:  # A forked child is no rank.
         adapter.run.meetings.exit()
+        if isinstance(sync := adapter.run.sync, ElasticSync) and not sync.finished and not hasattr(sys, "last_value"):
+            announce(
+                "This machine leaves without ending the run, so its model lacks the last round. If training is done, "
+                "call accelerator.end_training() before you save.",
+                adapter.accelerator.process_index,
+            )
 
 
 def _trains(model: nn.Module) -> bool:

@@ -8,7 +8,7 @@ import functools
 import os
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # Accelerate
@@ -18,6 +18,7 @@ ACCELERATOR_MODULE = "accelerate.accelerator"
 CONVERTED_CONFIG_KEYS = ("fp16", "dynamo_backend")
 """Old keys that are valid in a config file, because Accelerate's own reader converts them."""
 _dataloader_watchers: list[weakref.WeakMethod[Callable[[], None]]] = []
+_dataloader_filters: list[weakref.WeakMethod[Any]] = []
 
 
 def has_prepared_anything(accelerator: Any) -> bool:
@@ -60,6 +61,34 @@ def _hook_gradient_state() -> None:
 
     for name in ("_add_dataloader", "_remove_dataloader"):
         setattr(GradientState, name, watched(getattr(GradientState, name)))
+
+
+def filter_dataloaders(method: Callable[[Any, Iterator[Any]], Iterator[Any]]) -> None:
+    """For as long as its object lives, iterate over `method(dataloader, batches)` for each prepared dataloader."""
+    _hook_dataloaders()
+    _dataloader_filters.append(weakref.WeakMethod(method, _dataloader_filters.remove))
+
+
+@functools.cache
+def _hook_dataloaders() -> None:
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+
+    def filtered(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        @functools.wraps(original)
+        def wrapper(loader: Any) -> Iterator[Any]:
+            method = _dataloader_filters[-1]() if _dataloader_filters else None
+            return method(loader, original(loader)) if method else original(loader)
+
+        return wrapper
+
+    for kind in (DataLoaderShard, DataLoaderDispatcher):
+        kind.__iter__ = filtered(kind.__iter__)
+
+
+def end_epoch(loader: Any) -> None:
+    """Do what a prepared dataloader does after its last batch."""
+    loader.iteration += 1
+    loader.end()
 
 
 def config_file_types() -> dict[str, Any]:
@@ -106,6 +135,12 @@ COUNT_TOKENS = "_get_num_items_in_batch"
 """The Trainer's method that counts the labels by which a loss is divided, over all ranks by default."""
 CREATE_ACCELERATOR = "create_accelerator_and_postprocess"
 """The Trainer's method that replaces its accelerator, as in each trial of a hyperparameter search."""
+
+
+def skip_steps(trainer: Any, steps: int) -> None:
+    """Move the Trainer's global step on. The logged loss stays the mean over the steps that were taken."""
+    trainer.state.global_step += steps
+    trainer._globalstep_last_logged += steps
 
 
 def is_training_log(logs: dict[str, float]) -> bool:

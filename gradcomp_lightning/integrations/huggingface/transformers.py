@@ -101,14 +101,24 @@ class TrainerAdapter(TrainerCallback):
         self._adapter.consolidates_epochs = False  # We see each evaluation and each save.
         if isinstance(sync := self._adapter.run.sync, ElasticSync):
             sync.progress.counters = [Counter(lambda: self._trainer.state.global_step, self._add_steps)]
+            sync.progress.planned = self._trainer.state.max_steps
 
     def _add_steps(self, steps: int) -> None:
-        self._trainer.state.global_step += steps
+        """Skip ahead with an elastic run, and do after this step what was due in between."""
+        trainer, state = self._trainer, self._trainer.state
+        kinds = {"log": "logging", "evaluate": "eval", "save": "save"}
+        for action, kind in kinds.items():
+            every = getattr(state, f"{kind}_steps") if getattr(trainer.args, f"{kind}_strategy") == "steps" else 0
+            if every and (state.global_step + steps) // every > state.global_step // every:
+                setattr(trainer.control, f"should_{action}", True)
+        internals.skip_steps(trainer, steps)
 
-    def on_step_end(self, _args: Any, _state: Any, control: Any, **_: Any) -> None:
-        """Stop when another machine has ended an elastic run."""
-        if isinstance(sync := self._adapter.run.sync, ElasticSync) and sync.finished:
+    def on_step_end(self, args: Any, _state: Any, control: Any, **_: Any) -> None:
+        """End an elastic run before the last evaluation and checkpoint, or stop if another machine has ended it."""
+        if isinstance(sync := self._adapter.run.sync, ElasticSync) and (sync.finished or control.should_training_stop):
+            sync.synchronize()
             control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """End the last round of local steps."""

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradcomp_lightning.comm.elastic.link import ElasticLink, Machine, machine_seed
-from gradcomp_lightning.comm.elastic.membership import describe_job
+from gradcomp_lightning.comm.elastic.membership import PLAN, describe_job
 from gradcomp_lightning.common import announce, require_version
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.fingerprints import checksum
@@ -20,7 +20,7 @@ from gradcomp_lightning.engine.stats import Meter
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.base import Sync
-from gradcomp_lightning.sync.elastic.progress import Progress, find_schedulers
+from gradcomp_lightning.sync.elastic.progress import Progress
 from gradcomp_lightning.sync.elastic.session import Session
 from gradcomp_lightning.torch_compat import (
     is_dtensor,
@@ -32,6 +32,8 @@ from gradcomp_lightning.torch_compat import (
 )
 
 _STATE_VERSION = 1
+# The name for training that was done without a coordinator.
+_OTHER_RUN = "resumed"
 
 
 def vary_random_numbers() -> None:
@@ -86,7 +88,9 @@ class ElasticSync(Sync):
         vary_random_numbers()
         self.progress = Progress(config.local_steps)
         self._session: Session | None = None
-        self._origin = "", 0
+        self.paused = False
+        """While it is set before the first step, updates are this machine's own trials, and no part of the run."""
+        self._run = ""
         self._updated: set[int] = set()
         """The ids of the optimizers that have updated the model in this step."""
         self._scheduled: list[int] = []
@@ -97,8 +101,13 @@ class ElasticSync(Sync):
         super().__init__(module, trained, link, config, scaler)
 
     @property
+    def group(self) -> dist.ProcessGroup:
+        """There is none that lasts. Reading it raises AttributeError."""
+        raise AttributeError("An elastic run has no lasting process group. `machines` names those that take part.")
+
+    @property
     def steps(self) -> int:
-        """The run's step count, which is that of its fastest machine."""
+        """The run's step count, which goes with whichever machine is ahead."""
         return self.progress.steps
 
     @property
@@ -125,6 +134,7 @@ class ElasticSync(Sync):
         Yields:
             The run's step count, until it reaches `total` or the run ends. It skips the steps that this machine misses.
         """
+        self.progress.loop_follows = True
         while self.steps < total and not self.finished:
             yield self.steps
 
@@ -158,11 +168,12 @@ class ElasticSync(Sync):
         settings = self.config.to_dict() | {
             "coordinator": None,
             "optimizers": [type(optimizer).__name__ for optimizer in self._optimizers],
-            "schedulers": [type(scheduler).__name__ for scheduler in self.progress.schedulers],
+            "schedulers": [type(schedule.scheduler).__name__ for schedule in self.progress.schedules],
+            PLAN: self.progress.planned,
             "step counters": len(self.progress.counters),
         }
         self._machine.ask(lambda member: member.join(describe_job(settings, shapes), shapes, first_batch))
-        return Session(self._machine, self.averager, self.progress, self._optimizers, self._buffers, self._origin)
+        return Session(self._machine, self.averager, self.progress, self._optimizers, self._buffers, self._run)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         thawed = (p for p in parameters_of(optimizer) if p not in self.averager.model.names and p.grad is not None)
@@ -171,12 +182,18 @@ class ElasticSync(Sync):
                 f"{names[0]!r} was frozen when elastic training was set up, so the machines would not share its "
                 "updates. Leave it trainable from the start, with a learning rate of zero until it is due."
             )
-        if optimizer not in self._optimizers and not self._optimizers:
-            self.attach(optimizer)
+        if optimizer not in self._optimizers:
+            attached = {parameter for each in self._optimizers for parameter in parameters_of(each)}
+            if attached.isdisjoint(parameters_of(optimizer)):  # Otherwise it works for one that is attached.
+                self.attach(optimizer)
+        self.progress.keep_to_schedules()
         self.averager.before_update(optimizer)
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self.averager.after_update(optimizer)
+        if self.paused and self._session is None:
+            self.averager.model.replicas_diverged = False
+            return
         if self.finished:
             self.averager.drop_own_training()
             if not self._announced_end:
@@ -189,7 +206,10 @@ class ElasticSync(Sync):
             return
         self._updated = {id(optimizer)}
         if self._scheduled != (attached := list(map(id, self._optimizers))):
-            self._scheduled, self.progress.schedulers = attached, find_schedulers(self._optimizers)
+            self._scheduled = attached
+            self.progress.find_schedules(self._optimizers)
+        if not self.steps and self.progress.counters and (resumed_at := self.progress.counters[0].read()):
+            self.progress.steps, self._run = resumed_at, _OTHER_RUN
         self.progress.count_step()
         self.meter.steps += 1
         self._session = self._session or self._join()
@@ -204,8 +224,8 @@ class ElasticSync(Sync):
 
     def state_dict(self) -> State:
         """Return where the run is. The model's own state holds the global weights, which trail by up to a round."""
-        origin = self._session.state() if self._session else dict(zip(("run", "term"), self._origin, strict=True))
-        elastic = {"version": _STATE_VERSION, "steps": self.steps, **origin}
+        run = self._session.run if self._session else self._run
+        elastic = {"version": _STATE_VERSION, "steps": self.steps, "run": run}
         return {"version": STATE_VERSION, "tensors": {}, "elastic": elastic}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -219,10 +239,11 @@ class ElasticSync(Sync):
         """
         check_version(state)
         steps = [state.get("local", {}).get("steps", 0), *(e["steps"] for e in state.get("tensors", {}).values())]
-        saved = state.get("elastic", {"version": 1, "steps": max(steps), "run": "resumed" * any(steps), "term": 0})
+        saved = state.get("elastic", {"version": 1, "steps": max(steps), "run": _OTHER_RUN * any(steps)})
         require_version("This state of elastic training", saved.get("version"), _STATE_VERSION)
         if self._session is None:
-            self.progress.steps, self._origin = saved["steps"], (saved["run"], saved["term"])
+            self.progress.steps, self._run = saved["steps"], saved["run"]
+            vary_random_numbers()  # Machines may have restored their generators from one checkpoint.
 
     def _unhook_model(self) -> None:
         self._input_hook.remove()

@@ -54,13 +54,13 @@ def _shortened(value: Any, parameter: Tensor) -> Any:
     return value.bfloat16() if is_moment else value
 
 
-def take_snapshot(
-    optimizers: Collection[Optimizer], skipped: Collection[str], tensors: Mapping[str, Tensor], readings: list[int]
-) -> Tensor:
-    """The bytes of the optimizers without the `skipped` kinds of state, of other `tensors`, and of the counters."""
+def take_snapshot(optimizers: Collection[Optimizer], skipped: Collection[str], tensors: Mapping[str, Tensor]) -> Tensor:
+    """The bytes of the optimizers without the `skipped` kinds of state, and of other `tensors`."""
     states = [
         {
-            "groups": [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups],
+            "groups": [
+                {k: v for k, v in group.items() if k not in ("params", "lr")} for group in optimizer.param_groups
+            ],
             "state": [
                 {
                     kind: _shortened(value, p)
@@ -72,40 +72,41 @@ def take_snapshot(
         }
         for optimizer in optimizers
     ]
-    data = _to_bytes({"optimizers": states, "tensors": dict(tensors), "readings": readings})
+    data = _to_bytes({"optimizers": states, "tensors": dict(tensors)})
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def read_snapshot(snapshot: Tensor) -> dict[str, Any]:
-    return _from_bytes(snapshot.numpy().tobytes())
-
-
-def _take_over(ours: dict[str, Any], theirs: Mapping[str, Any], parameter: Tensor | None = None) -> None:
+def _take_over(ours: dict[str, Any], theirs: Mapping[str, Any]) -> None:
+    """Numbers and tensors. Flags such as `fused` stay this machine's own."""
     for key, value in theirs.items():
-        old = ours.get(key)
-        if isinstance(value, Tensor) and isinstance(old, Tensor) and old.shape == value.shape:
+        if isinstance(value, Tensor) and isinstance(old := ours.get(key), Tensor) and old.shape == value.shape:
             old.copy_(value)
-        elif isinstance(value, Tensor):
-            ours[key] = value.to(parameter.device) if parameter is not None and value.ndim else value
-            if parameter is not None and value.dtype == torch.bfloat16:
-                ours[key] = value.to(parameter)
-        elif type(value) in (int, float) or (key not in ours and parameter is not None):
+        elif isinstance(value, Tensor) or type(value) in (int, float):
             ours[key] = value
 
 
+def _placed(value: Any, parameter: Tensor, group: Mapping[str, Any]) -> Any:
+    """A value of an optimizer's state where torch would keep it."""
+    if not isinstance(value, Tensor) or not (value.ndim or group.get("fused") or group.get("capturable")):
+        return value
+    return value.to(parameter if value.dtype == torch.bfloat16 else parameter.device)
+
+
 @torch.no_grad()
-def load_snapshot(
-    snapshot: Mapping[str, Any], optimizers: Collection[Optimizer], tensors: Mapping[str, Tensor], rates: bool
-) -> None:
-    """Flags such as `fused` stay this machine's own. So do the learning rates, unless `rates`."""
-    for optimizer, saved in zip(optimizers, snapshot["optimizers"], strict=False):
-        if len(saved["state"]) == len(parameters_of(optimizer)):
-            for group, settings in zip(optimizer.param_groups, saved["groups"], strict=False):
-                _take_over(group, {key: value for key, value in settings.items() if rates or key != "lr"})
-            for parameter, state in zip(parameters_of(optimizer), saved["state"], strict=True):
-                if state:
-                    _take_over(optimizer.state[parameter], state, parameter)
-    for name, value in snapshot["tensors"].items():
+def load_snapshot(snapshot: Tensor, optimizers: Collection[Optimizer], tensors: Mapping[str, Tensor]) -> None:
+    """The learning rates are left to the schedulers."""
+    content = _from_bytes(snapshot.numpy().tobytes())
+    for optimizer, saved in zip(optimizers, content["optimizers"], strict=False):
+        if len(saved["state"]) != len(parameters_of(optimizer)):
+            continue
+        states = iter(saved["state"])
+        for group, settings in zip(optimizer.param_groups, saved["groups"], strict=False):
+            _take_over(group, settings)
+            for parameter, state in zip(group["params"], states, strict=False):
+                if placed := {kind: _placed(value, parameter, group) for kind, value in state.items()}:
+                    optimizer.state[parameter] = placed | optimizer.state.get(parameter, {})
+                    _take_over(optimizer.state[parameter], placed)
+    for name, value in content["tensors"].items():
         if name in tensors and tensors[name].shape == value.shape:
             tensors[name].data.copy_(value)
 

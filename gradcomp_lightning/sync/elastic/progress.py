@@ -1,19 +1,16 @@
-"""How far the run is. Its step count is the fastest machine's, and the others' counters and schedules follow that."""
+"""How far the run is. Its step count goes with whichever machine is ahead, and the others' counters follow that."""
 
-import gc
-import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from gradcomp_lightning.optimizer_hooks import unwrap
-from gradcomp_lightning.torch_compat import schedulers_inside
+from gradcomp_lightning.sync.elastic.schedules import Schedule, find_schedulers
 
-MOST_COUNTERS = 12
+_MOST_COUNTERS = 12
 
 
 class Counter(NamedTuple):
@@ -23,22 +20,8 @@ class Counter(NamedTuple):
     add: Callable[[int], None]
 
 
-def find_schedulers(optimizers: Collection[Optimizer]) -> list[LRScheduler]:
-    """An optimizer does not know its schedulers, nor do most frameworks, so this looks through all objects."""
-    # Not `isinstance`, which would wake up proxies.
-    schedulers = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-    nested = {inner for scheduler in schedulers for inner in schedulers_inside(scheduler)}
-    found = []
-    for optimizer in optimizers:
-        # A scheduler that follows a metric gets the same one on every machine, and cannot be stepped without it.
-        counting = (s for s in schedulers if hasattr(s, "last_epoch") and not isinstance(s, ReduceLROnPlateau))
-        ours = [s for s in counting if s not in nested and unwrap(s.optimizer) is optimizer]
-        found += sorted(ours, key=lambda scheduler: type(scheduler).__name__)
-    return found
-
-
 class Progress:
-    """One machine's counts.
+    """One machine's counts and schedules.
 
     Args:
         period: The ticks of a round.
@@ -48,39 +31,38 @@ class Progress:
         self.steps = 0
         """The run's."""
         self.own_steps = 0
+        self.skipped = 0
+        """The run's steps that this machine has jumped over."""
+        self.planned: float | None = None
+        """The steps of the whole run, if the framework knows them."""
         self.counters: list[Counter] = []
-        """The framework's."""
+        """The framework's. The first counts steps as we do."""
+        self.loop_follows = False
+        """Whether the user's own loop goes by the run's steps."""
         self.strides: WeakKeyDictionary[LRScheduler, int] = WeakKeyDictionary()
         """For a scheduler that this machine steps several times in each training step, how often."""
-        self.schedulers: list[LRScheduler] = []
+        self.schedules: list[Schedule] = []
         self.readings: list[int] = []
         """The run's steps and the counters, as they were in the latest update. That is the same moment everywhere."""
+        self._dictated: list[dict[str, Any] | None] = []
         self._at_ticks = deque([0], maxlen=period + 1)
 
-    def _scheduler_counter(self, scheduler: LRScheduler) -> Counter:
-        stride = self.strides.get(scheduler, 1)
-
-        def add(steps: int) -> None:
-            with warnings.catch_warnings():  # torch expects an update between any two steps.
-                warnings.simplefilter("ignore", UserWarning)
-                for _ in range(steps * stride):
-                    scheduler.step()
-
-        return Counter(lambda: scheduler.last_epoch // stride, add)
-
-    def _all_counters(self) -> list[Counter]:
-        counters = [*self.counters, *map(self._scheduler_counter, self.schedulers)]
-        if len(counters) > MOST_COUNTERS:
-            raise ValueError(f"Elastic training follows at most {MOST_COUNTERS - len(self.counters)} schedulers.")
-        return counters
+    def find_schedules(self, optimizers: Collection[Optimizer]) -> None:
+        self.schedules = [Schedule(each, self.strides.get(each, 1)) for each in find_schedulers(optimizers)]
+        self._dictated = []
+        if len(self.counters) + len(self.schedules) > _MOST_COUNTERS:
+            raise ValueError(f"Elastic training follows at most {_MOST_COUNTERS - len(self.counters)} schedulers.")
 
     def _read(self) -> None:
-        values = [self.steps, *(counter.read() for counter in self._all_counters())]
-        self.readings = values + [0] * (1 + MOST_COUNTERS - len(values))
+        values = [self.steps, *(counter.read() for counter in self.counters)]
+        values += [schedule.read() if schedule.moves_each_step else 0 for schedule in self.schedules]
+        self.readings = values + [0] * (1 + _MOST_COUNTERS - len(values))
 
     def count_step(self) -> None:
         self.steps += 1
         self.own_steps += 1
+        for schedule in self.schedules:
+            schedule.count_step()
         self._read()
 
     def count_tick(self) -> int:
@@ -93,9 +75,25 @@ class Progress:
         return self.own_steps - self._at_ticks[-1]
 
     def follow(self, readings: Sequence[int]) -> None:
-        """Catch up with another machine's `readings`, if it is ahead."""
-        if readings[0] > self.steps:
-            self.steps = readings[0]
-            for counter, value in zip(self._all_counters(), readings[1:], strict=False):
-                counter.add(max(value - counter.read(), 0))
-            self._read()
+        """Catch up with another machine's `readings`, which may be some steps old."""
+        self.skipped += max(readings[0] - self.steps, 0)
+        self.steps = max(readings[0], self.steps)
+        followers: list[Counter | Schedule] = [*self.counters, *self.schedules]
+        for follower, value in zip(followers, readings[1:], strict=False):
+            if value and (behind := value + self.steps - readings[0] - follower.read()) > 0:
+                follower.add(behind)
+        self._read()
+
+    def other_schedules(self) -> list[dict[str, Any] | None]:
+        """The state of each schedule that does not move in every step."""
+        return [schedule.state() if schedule.moves_each_step is False else None for schedule in self.schedules]
+
+    def dictate(self, states: list[dict[str, Any] | None]) -> None:
+        """Keep to another machine's `other_schedules` from now on."""
+        self._dictated = states
+        self.keep_to_schedules(anew=True)
+
+    def keep_to_schedules(self, anew: bool = False) -> None:
+        for schedule, state in zip(self.schedules, self._dictated, strict=False):
+            if state:
+                schedule.take_over(state, anew)

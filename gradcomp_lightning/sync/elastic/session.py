@@ -1,8 +1,9 @@
 """One machine's part in the rounds of an elastic run: joining a group, the ticks, and the last round."""
 
+import json
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from gradcomp_lightning.comm.pending import Pending
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.engine.fingerprints import checksum
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
-from gradcomp_lightning.sync.elastic.handover import Handover, load_snapshot, read_snapshot, take_snapshot
+from gradcomp_lightning.sync.elastic.handover import Handover, load_snapshot, take_snapshot
 from gradcomp_lightning.sync.elastic.progress import Progress
 
 # After so many rounds' worth of steps without a tick, a machine waits, so that the replicas do not drift far apart.
@@ -34,6 +35,8 @@ class Header(NamedTuple):
     ending: int
     """Whether its training loop has ended."""
     snapshot_bytes: int
+    schedule_bytes: int
+    """The size of its schedules' state, if it sets them for all and they have changed."""
     readings: list[int]
 
 
@@ -46,7 +49,7 @@ class Session:
         progress: This machine's.
         optimizers: A live view of the attached ones.
         buffers: Gives the model's buffers by name.
-        origin: The run and the term of the checkpoint from which the weights were loaded, if any.
+        run: That of the checkpoint from which the weights were loaded, if any.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class Session:
         progress: Progress,
         optimizers: Collection[Optimizer],
         buffers: Callable[[], Mapping[str, Tensor]],
-        origin: tuple[str, int],
+        run: str,
     ) -> None:
         self._machine, self._rounds, self._progress = machine, rounds, progress
         self._optimizers, self._buffers = optimizers, buffers
@@ -70,9 +73,13 @@ class Session:
         self._snapshot: Tensor | None = None
         self._measured_from: tuple[int, list[Header]] | None = None
         self._named_slow: set[str] = set()
+        self._pacer = 0
+        """The machine whose epochs and metrics drive all schedulers that do not move in every step."""
+        self._schedules = b""
+        """Their state, as this machine last offered it."""
         weights = self._checksum([*rounds.model.weights.values(), *rounds.frozen().values()])
         self._tick = 0
-        self.versions = [Version(*origin, False, 0, progress.steps, str(weights))]
+        self.versions = [Version(run, 0, False, 0, progress.steps, str(weights))]
         """See `Status.versions`."""
         self._ask_for_group()
 
@@ -103,9 +110,12 @@ class Session:
             except GroupLostError:
                 self._ask_for_group()
             except RunUnavailableError:
-                if not self._merged:
-                    raise
-                self.finished, self._link = True, None  # The others have the same model, and have left.
+                if not self._merged:  # Otherwise the others have the same model, and have left.
+                    if not (self._ending and self.versions):
+                        raise
+                    self._say("The others ended the run while this machine was away, so it keeps an earlier model.")
+                    self._rounds.drop_own_training()
+                self.finished, self._link = True, None
             if not self._must_wait():
                 return
 
@@ -128,6 +138,8 @@ class Session:
         if plan.version in self.versions[1:]:
             rounds.undo()
         self.plan, self._tick, self._measured_from, self._merged = plan, plan.version.tick, None, False
+        self._pacer, self._schedules = 0, b""
+        self._progress.dictate([])
         self._link = link = ElasticLink(self._machine, rank, len(plan.members), rounds.link.device, rounds.link.meter)
         link.holders = plan.holders
         rounds.regroup(link, self._tick)
@@ -140,7 +152,7 @@ class Session:
             self._say(f"Step {self._progress.steps}: {self._machine.name} trains with {others}.")
         if rank == 0 and link.holders < link.size and self._machine.rank == 0:
             tensors = {**self._buffers(), **(rounds.frozen() if plan.sends_frozen else {})}
-            self._snapshot = take_snapshot(self._optimizers, rounds.copy_kinds, tensors, self._progress.readings)
+            self._snapshot = take_snapshot(self._optimizers, rounds.copy_kinds, tensors)
         self._send_header(link)
 
     def _publish(self, versions: list[Version]) -> None:
@@ -150,17 +162,38 @@ class Session:
 
     def _send_header(self, link: ElasticLink) -> None:
         progress, size = self._progress, 0 if self._snapshot is None else len(self._snapshot)
-        values = [progress.count_tick() * self._machine.ranks, progress.own_steps, self._ending, size]
+        work = progress.count_tick() * self._machine.ranks
+        values = [work, progress.own_steps, self._ending, size, self._offer_schedules(link)]
         row = torch.tensor([values + progress.readings], device=link.device)
         self._headers = Pending(link.all_gather_async(row.view(torch.uint8)))
         link.flush()
+
+    def _offer_schedules(self, link: ElasticLink) -> int:
+        states = self._progress.other_schedules()
+        if link.rank != self._pacer or not (any(states) or self._schedules):
+            return 0
+        # The rates of an optimizer that also has a scheduler for each step change all the time.
+        numbers = [state and state["numbers"] for state in states]
+        if self._schedules and numbers == [state and state["numbers"] for state in json.loads(self._schedules)]:
+            return 0
+        self._schedules = json.dumps(states).encode()
+        return len(self._schedules)
+
+    def _share_schedules(self, link: ElasticLink, headers: list[Header]) -> None:
+        """It happens about once an epoch, so the wait for it does not count."""
+        for source, header in enumerate(headers):
+            if header.schedule_bytes:
+                text = self._schedules if link.rank == source else bytes(header.schedule_bytes)
+                row = link.broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8), source)
+                self._progress.dictate([] if link.rank == source else json.loads(row.numpy().tobytes()))
 
     def _take_tick(self) -> None:
         link, plan = self._link, self.plan
         assert link is not None and plan is not None
         link.begin_tick()
         rows = self._headers.result().clone().view(torch.int64).tolist()
-        headers = [Header(row[0], row[1], row[2], row[3], row[4:]) for row in rows]
+        headers = [Header._make([*row[:5], row[5:]]) for row in rows]
+        self._share_schedules(link, headers)
         ending = any(header.ending for header in headers)
         holders = headers[: link.holders]
         leader = max(holders, key=lambda header: header.readings[0])
@@ -202,11 +235,8 @@ class Session:
         if not self._handover.done:
             return
         if link.rank >= link.holders:
-            snapshot = read_snapshot(self._handover.snapshot)
-            is_behind = self._progress.steps <= snapshot["readings"][0]
             self._rounds.drop_own_training()
-            self._progress.follow(snapshot["readings"])
-            load_snapshot(snapshot, self._optimizers, {**self._buffers(), **self._rounds.frozen()}, rates=is_behind)
+            load_snapshot(self._handover.snapshot, self._optimizers, {**self._buffers(), **self._rounds.frozen()})
             self._say(f"{self._machine.name} has the model, and trains with the others.")
         link.holders, self._handover, self._snapshot = link.size, None, None
 
@@ -216,6 +246,8 @@ class Session:
             return
         self._measured_from = self._tick, headers
         steps = [now.own_steps - then.own_steps for now, then in zip(headers, earlier, strict=True)]
+        if steps[self._pacer] < _SLOW * max(steps):
+            self._pacer, self._schedules = steps.index(max(steps)), b""
         for name, count in zip(plan.members, steps, strict=True):
             if count < _SLOW * max(steps) and name not in self._named_slow:
                 self._named_slow.add(name)
@@ -239,9 +271,11 @@ class Session:
         elif self._rounds.may_disagree and self._link is not None:
             try:
                 self._rounds.equalize()
-            except GroupLostError:  # The others wrote nothing, and have left.
+            except GroupLostError:
+                self._say("The other machines did not write to the final model as this one did, so theirs differs.")
                 self._link = None
 
-    def state(self) -> dict[str, Any]:
-        run, term = self.versions[0][:2] if self.versions else ("", 0)
-        return {"run": run, "term": term}
+    @property
+    def run(self) -> str:
+        """The name of the run whose model this machine holds."""
+        return self.versions[0].run if self.versions else ""
