@@ -102,7 +102,7 @@ def fixed(store: str, job: Job, rank: int) -> None:
     dist.barrier()
 
 
-def torchft_diloco(job: Job, index: int, period: int = 10) -> None:
+def torchft_diloco(job: Job, index: int, period: int = 20) -> None:
     from torchft import Manager, ProcessGroupGloo
     from torchft.local_sgd import DiLoCo
 
@@ -237,7 +237,7 @@ def under_faults(seconds: float, options: argparse.Namespace) -> str:
     for name in options.contenders:
         contender = {"ours": elastic, "torchft": torchft_diloco}[name]
         shaken = run(contender, [seconds] * MACHINES, options.steps, options.faults)
-        calm = run(contender, [seconds] * MACHINES, round(shaken.steps / MACHINES / 10) * 10)
+        calm = run(contender, [seconds] * MACHINES, round(shaken.steps / MACHINES / 20) * 20)
         loss = min(shaken.losses, default=float("nan"))
         rows.append(
             [

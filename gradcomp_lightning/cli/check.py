@@ -76,12 +76,12 @@ def _forecast(device: torch.device, options: argparse.Namespace) -> None:
         costs[name] = preflight.measure_cost(config, device, options.parameters)
     _say(f"Link: {speed.megabits:,.0f} Mbit/s for each rank, and {1e3 * speed.latency:,.1f} ms for a hop")
     _say(f"Estimate for {options.parameters / 1e6:,.4g}M fp32 parameters and {options.step_ms:,.0f} ms of computing:")
-    _say(f"  {'preset':<24}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'per step':>10}{'to a loss':>11}")
+    _say(f"  {'preset':<26}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'per step':>10}{'to a loss':>11}")
     for name, cost in costs.items():
         label, step = "plain DDP" if name == "none" else name, step_seconds(job, cost)
         times = f"{1e3 * cost.codec:>10,.0f}{1e3 * step:>10,.0f}"
         speed_ups = f"{step_seconds(job, Cost()) / step:>9.2f}x{speed_up(job, name, cost):>10.2f}x"
-        _say(f"  {label:<24}{cost.saving:>11,.0f}x{times}{speed_ups}")
+        _say(f"  {label:<26}{cost.saving:>11,.0f}x{times}{speed_ups}")
     _say(f"The last column counts the steps that compression adds. 'auto' would choose {best_preset(job, costs)[0]!r}.")
 
 

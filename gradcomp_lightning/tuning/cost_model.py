@@ -62,10 +62,12 @@ class _Choice(NamedTuple):
 _CHOICES = {
     "none": _Choice(1.0, 0.0, 0.0),
     "default": _Choice(1.12, 0.0, 1.0),
-    "fast-link": _Choice(1.25, 0.1, 1.05),
-    "slow-link:local_steps=4": _Choice(1.1, 0.15, 0.85),
-    "slow-link": _Choice(1.1, 0.25, 0.67),
-    "very-slow-link": _Choice(1.25, 0.35, 0.7),
+    "fast-link": _Choice(1.25, 0.1, 0.95),
+    "slow-link:local_steps=4": _Choice(1.1, 0.15, 0.75),
+    "slow-link": _Choice(1.1, 0.25, 0.6),
+    "fast-link:local_steps=12": _Choice(1.1, 0.33, 0.42),
+    "slow-link:local_steps=12": _Choice(1.15, 0.35, 0.4),
+    "very-slow-link": _Choice(1.25, 0.35, 0.65),
 }
 AUTO_CHOICES = tuple(_CHOICES)
 # With each step of delay beyond the first, the steps to a given loss grow by this share for each rank, up to 8 ranks.
