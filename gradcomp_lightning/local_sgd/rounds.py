@@ -7,6 +7,7 @@ and its outer step follows a few steps later.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -426,7 +427,7 @@ class Rounds(Averager):
     def _send_batch(self) -> None:
         """All that this step has queued leaves in one collective. If a hop takes several steps, batches overlap."""
         if hops := max(engine.hops for engine in self.engines):
-            batches = min(self.delay // hops * len(self.fragments) // self.config.local_steps, _MOST_BATCHES)
+            batches = min(math.ceil(self.delay // hops * len(self.fragments) / self.config.local_steps), _MOST_BATCHES)
             if batches > len(self.link.slow_part.outbox.groups):
                 widen(self.link, batches)
         self.link.flush()
