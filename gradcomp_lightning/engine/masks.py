@@ -24,7 +24,7 @@ from gradcomp_lightning.engine import Engine
 from gradcomp_lightning.engine.device import HostCopy
 from gradcomp_lightning.engine.exchange import Exchange
 from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
+from gradcomp_lightning.engine.zero_rows import bitwise_or, pack_flags, unpack_flags
 from gradcomp_lightning.ops import primitives, round_up
 from gradcomp_lightning.torch_compat import gradient_hooks
 
@@ -33,9 +33,11 @@ _SOME_ZERO, _SOME_NOT_ZERO, _NEEDS_MASK, _MORE_THAN_MASK, _UNEXAMINED = 1, 2, 4,
 REPORT_BITS = 5
 # Ranks first tell each other in which blocks entries have left a mask, and then the bits of those blocks.
 _BLOCK_BYTES = 32
+# The entries that leave a mask of at most so many bytes can ride on the status, which saves those two hops.
+_SMALL_BYTES = 2048
 # Fewer new zeros than this share of a tensor's weights arise by chance.
 _PRUNED_SHARE = 1e-4
-# A smaller mask, on a tensor with no hook and no zero weights, is chance too: ReLU units that have not yet met.
+# A smaller mask, on a tensor with no hook and over no zero weights, is chance too: ReLU units that have not yet met.
 _SMALLEST_SHARE = 1e-3
 
 
@@ -72,6 +74,8 @@ class GradientMasks:
         self._weights: Mapping[str, Tensor] = {}
         self._counts: HostCopy | None = None
         self._sightings: dict[str, _Sighting] = {}
+        self._small: dict[str, Tensor] = {}
+        """The small masks as they were before `observe`, when they were still the same on all ranks."""
 
     def before_forward(self, weights: Mapping[str, Tensor], hooks: Mapping[str, int]) -> None:
         """`hooks` is each parameter's number of gradient hooks."""
@@ -101,6 +105,8 @@ class GradientMasks:
         """Have the next `observe` look for a mask in new tensors, and in those that the user has `changed`."""
         self._hooked.update(name for name in changed if name in self._names)
         self._sightings.clear()
+        self._weights = {name: parameters[name].detach() for name in self._names if self._masks}
+        self._small = {name: bits for name, bits in sorted(self._masks.items()) if len(bits) <= _SMALL_BYTES}
         if self._hooked or self._unexamined:
             hooks = {name: len(gradient_hooks(parameters[name])) for name in self._names}
             self.before_forward({name: parameters[name].detach() for name in self._names}, hooks)
@@ -124,24 +130,37 @@ class GradientMasks:
             if anew and not is_zero.any() and not gradient.sum().isnan():  # An overflow hides the zeros.
                 self._let_go(name)
                 continue
-            needed: Tensor | bool = True
-            if name in self._unexamined:  # The engine itself keeps rows at zero that were never used.
-                rows = is_zero.flatten(1) if gradient.ndim > 1 else is_zero.view(1, -1)
-                needed = (rows.any(1) & ~rows.all(1)).any()
             zero = _bits(is_zero)
             if anew:
-                candidates = _bits(is_zero.fill_(True))
+                candidates = _bits(torch.ones_like(is_zero))
             elif name in self._pruned:
                 zeros = _bits(self._weights[name] == 0)
                 candidates = zeros if candidates is None else zeros | candidates
             assert candidates is not None
             zero, moved = candidates & zero, candidates & ~zero
-            if not self._hooks.get(name) and self._nonzero.get(name) == gradient.numel():
-                needed = needed & (_count(zero) >= _SMALLEST_SHARE * gradient.numel())
+            needed = self._needs_mask(name, is_zero, zero)
             flags = _SOME_ZERO * zero.bool().any() + _SOME_NOT_ZERO * moved.bool().any() + _NEEDS_MASK * needed
             flags += _MORE_THAN_MASK * (candidates is not self._masks.get(name))
             flags += _UNEXAMINED * (name in self._unexamined)
             self._sightings[name] = _Sighting(candidates, moved, flags.to(torch.uint8))
+
+    def _needs_mask(self, name: str, is_zero: Tensor, candidates: Tensor) -> Tensor:
+        """The engine itself keeps rows at zero that were never used, so only the candidates in other rows count.
+
+        Otherwise a few zeros by chance would give an embedding a mask that shrinks with every new token.
+        """
+        rows = is_zero.flatten(1) if is_zero.ndim > 1 else is_zero.view(1, -1)
+        used = ~rows.all(1)
+        if name not in self._unexamined:
+            used |= self._engine.live_rows.flags.get(name, True)
+        at_stake = candidates & _bits(used[:, None].expand_as(rows))
+        if self._hooks.get(name):
+            return at_stake.bool().any()
+        count = _count(at_stake)
+        needed = (count > 0) & (count >= _SMALLEST_SHARE * rows.shape[1] * used.sum())
+        if self._nonzero.get(name) != is_zero.numel():
+            needed |= (at_stake & _bits(self._weights[name] == 0)).bool().any()
+        return needed
 
     def report(self) -> Tensor:
         """A byte for each compressed tensor."""
@@ -151,12 +170,22 @@ class GradientMasks:
                 flags[index] = self._sightings[name].flags
         return flags
 
-    def apply(self, means: Mapping[str, Tensor], reports: Tensor, overflow: Tensor) -> None:
+    def report_small(self) -> Tensor | None:
+        """After `examine` and `observe`: the entries that leave the small masks, such as an attention's key bias."""
+        seen = self._sightings
+        moved = [seen[name].moved if name in seen else torch.zeros_like(bits) for name, bits in self._small.items()]
+        return torch.cat(moved) if moved else None
+
+    def apply(
+        self, means: Mapping[str, Tensor], reports: Tensor, overflow: Tensor, small: Tensor | None = None
+    ) -> None:
         """Update the masks from all ranks' reports, and clear their entries in the means and the residuals."""
         sightings, self._sightings = self._sightings, {}
         if not sightings or overflow:
             return
-        leaving = {}
+        leaving, known = {}, {}
+        if small is not None:
+            unions = dict(zip(self._small, bitwise_or(small).split(list(map(len, self._small.values()))), strict=True))
         for name, flags in zip(self._names, reports.T.tolist(), strict=True):
             if (seen := sightings.get(name)) is None:
                 continue
@@ -170,9 +199,12 @@ class GradientMasks:
                 self._masks[name], leaving[name] = torch.full_like(seen.moved, 255), seen.moved | ~seen.candidates
             else:
                 self._masks[name] = seen.candidates
-                if anywhere & _SOME_NOT_ZERO:
+                if anywhere & _SOME_NOT_ZERO and small is not None and name in unions:
+                    known[name] = unions[name]
+                elif anywhere & _SOME_NOT_ZERO:
                     leaving[name] = seen.moved
-        for name, left in zip(leaving, _union(list(leaving.values()), self._engine.exchange), strict=True):
+        known.update(zip(leaving, _union(list(leaving.values()), self._engine.exchange), strict=True))
+        for name, left in known.items():
             self._masks[name] &= ~left
             self._unmasked_zeros[name] = self._count_unmasked_zeros(name) if self._weights else 0
         for name, bits in self._masks.items():

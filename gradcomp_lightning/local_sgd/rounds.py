@@ -102,10 +102,10 @@ class Fragment:
             self._means, extra = self._outer.before_compression(learnt, self.outer_state)
             if self._scale != 1:
                 torch._foreach_mul_(self._means, self._scale)
-            extras = {"report": self._report(replaced)} | ({} if extra is None else {"outer": extra})
+            parts = {"report": self._report(replaced), "outer": extra, "masks": self._masks.report_small()}
             self._transaction = Transaction(self.engine, backup=True)
             self._transaction.submit(dict(zip(self.names, self._means, strict=True)))
-            self._transaction.start_status_gather(extras)
+            self._transaction.start_status_gather({key: part for key, part in parts.items() if part is not None})
         return self._transaction
 
     def _report(self, replaced: list[bool]) -> Tensor:
@@ -143,7 +143,8 @@ class Fragment:
         moved, replaced = unpack_flags(flags.contiguous(), 2 * count).any(0).view(2, count)
         self._replaced = HostCopy(replaced)
 
-        self._masks.apply(dict(zip(self.names, updates, strict=True)), mask_reports, transaction.overflow)
+        means = dict(zip(self.names, updates, strict=True))
+        self._masks.apply(means, mask_reports, transaction.overflow, transaction.extras.get("masks"))
         self._outer.shares = None if self._shares is None else torch.tensor(self._shares, device=self.engine.device)
         self._outer.step(updates, transaction.extras.get("outer"), self.outer_state)
         for index, share in self._outer.residual_shares(self.outer_state).items():

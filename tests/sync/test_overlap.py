@@ -17,7 +17,7 @@ from benchmarks.arithmetic import MODELS, meta_as_gpu
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.topology import exchange_over
 from gradcomp_lightning.config import resolve_config
-from gradcomp_lightning.engine import Engine, TensorInfo, Transaction, device
+from gradcomp_lightning.engine import Engine, Exchange, TensorInfo, Transaction, device
 from gradcomp_lightning.engine.masks import GradientMasks
 from gradcomp_lightning.local_sgd.rounds import Rounds
 from tests.models import Probe, deliver, gradients_at, mlp, train, weights_of, wrap
@@ -142,6 +142,32 @@ def test_stages_change_no_result_and_one_stage_costs_only_the_hops(ranks, hops):
         assert_identical(results[1], results[3])
 
     on_ranks(run, ranks)
+
+
+def test_neither_new_tokens_nor_a_small_shrinking_mask_make_a_round_wait():
+    def run(rank):
+        ddp, optimizer, _ = wrap(Probe([(512, 64), (512,)]), "slow-link")
+        generator = torch.Generator().manual_seed(rank)
+        ddp.module.weights[0].data[1:] = 1  # The first row is for padding.
+        with mock.patch.object(Exchange, "any_rank", autospec=True, side_effect=Exchange.any_rank) as waits:
+            for step in range(60):
+                gradient = torch.randn(512, 64, generator=generator)
+                gradient[0], gradient[100 + 5 * step :] = 0, 0
+                bias = torch.randn(512, generator=generator) * (torch.arange(512) < 100 + 5 * step + 20 * rank)
+                if step < 6:
+                    gradient[1:8, :2] = 0
+                if step == 20:
+                    assert waits.called
+                    waits.reset_mock()
+                optimizer.zero_grad()
+                ddp([gradient.to(DEVICE), bias.to(DEVICE)]).backward()
+                optimizer.step()
+            assert not waits.called
+        assert (ddp.state_dict()["module.weights.0"][400:] == 1).all()
+        assert ddp.state_dict()["module.weights.1"][:350].all()
+        assert not ddp.state_dict()["module.weights.1"][415:].any()
+
+    on_ranks(run)
 
 
 @pytest.mark.parametrize("delay", [0, 2, 5, 6])
