@@ -62,12 +62,12 @@ class _Choice(NamedTuple):
 _CHOICES = {
     "none": _Choice(1.0, 0.0, 0.0),
     "default": _Choice(1.12, 0.0, 1.0),
-    "fast-link": _Choice(1.25, 0.1, 0.95),
-    "slow-link:local_steps=4": _Choice(1.1, 0.15, 0.75),
-    "slow-link": _Choice(1.1, 0.25, 0.6),
-    "fast-link:local_steps=12": _Choice(1.1, 0.33, 0.42),
-    "slow-link:local_steps=12": _Choice(1.15, 0.35, 0.4),
-    "very-slow-link": _Choice(1.25, 0.35, 0.65),
+    "fast-link": _Choice(1.25, 0.1, 0.7),
+    "slow-link:local_steps=4": _Choice(1.1, 0.15, 0.55),
+    "slow-link": _Choice(1.1, 0.25, 0.4),
+    "fast-link:local_steps=12": _Choice(1.1, 0.33, 0.26),
+    "slow-link:local_steps=12": _Choice(1.15, 0.35, 0.25),
+    "very-slow-link": _Choice(1.25, 0.35, 0.45),
 }
 AUTO_CHOICES = tuple(_CHOICES)
 # With each step of delay beyond the first, the steps to a given loss grow by this share for each rank, up to 8 ranks.
@@ -76,6 +76,8 @@ _STEPS_PER_DELAY = 0.008
 _NEGLIGIBLE_WAIT = 0.005
 # A delay must also serve a link that is this much slower than its best probe, as it is when ranks arrive unevenly.
 _JITTER = 1.25
+# The largest fragment has about this many times the mean's bytes, since tensors are not cut.
+_LARGEST_FRAGMENT = 1.25
 _MOST_STAGES = 64
 
 
@@ -115,7 +117,9 @@ def best_overlap(job: Job, cost: Cost) -> int:
         enough = min(waits.values()) + 0.01 * job.compute
         return next(stages for stages, wait in waits.items() if wait <= enough)
     shortest = shortest_delay(cost.period)
-    job = dataclasses.replace(job, latency=_JITTER * job.latency, all_reduce=_JITTER * job.all_reduce)
+    job = dataclasses.replace(
+        job, latency=_JITTER * job.latency, all_reduce=_JITTER * _LARGEST_FRAGMENT * job.all_reduce
+    )
 
     def time_to_a_loss(delay: int) -> float:
         seconds = job.compute + cost.codec + _wait_in_round(job, cost, delay)
