@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import ctypes
 import functools
+import io
 import itertools
 import json
 import os
@@ -31,6 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks import link
 from benchmarks.run import leave
 from gradcomp_lightning import enable_compression, register_compression
+from gradcomp_lightning.cli import check
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.tuning import auto
 
@@ -167,6 +169,17 @@ def transformers_trainer(model: Sleeper, run: Run) -> None:
     trainer.train()
 
 
+def forecast(model: Sleeper, run: Run) -> None:
+    """What `gradcomp check` predicts from the model's size and its step on one device."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        check.main([f"--parameters={parameters}", f"--step-ms={1e3 * run.compute}"])
+    if dist.get_rank() == 0:
+        (step_ms,) = (line.split()[3] for line in output.getvalue().splitlines() if line.split()[0] == run.spec)
+        pathlib.Path("result").write_text(json.dumps({"predicted": float(step_ms.replace(",", "")) / 1e3}))
+    leave()
+
+
 LOOPS: dict[str, Callable[[Sleeper, Run], None]] = {
     "bare": bare_loop,
     "lightning": lightning_trainer,
@@ -186,7 +199,7 @@ def _rank_main(rank: int, run: Run) -> None:
     without_broadcast = functools.partialmethod(DistributedDataParallel.__init__, init_sync=False)
     window = mock.patch.object(auto, "_REPORT_WINDOW", _SHORT_WINDOW) if run.is_short else contextlib.nullcontext()
     with mock.patch.object(DistributedDataParallel, "__init__", without_broadcast), window:
-        LOOPS[run.loop](model, run)
+        (LOOPS | {"check": forecast})[run.loop](model, run)
 
 
 def _on_own_link(_: int, run: Run, folder: str) -> None:
@@ -215,6 +228,10 @@ def row(loop: str, ranks: int, spec: str, options: argparse.Namespace) -> str:
     round_trip_ms = 1e3 * options.round_trip * free["step"]
     limited = execute(on_link(spec, megabits=megabits, round_trip_ms=round_trip_ms))
     step, predicted = limited["step"], limited["predicted"]
+    if options.check:
+        alone = execute(Run(loop, 1, "none", options.compute_ms / 1e3, options.steps))["step"]
+        on_same_link = Run("check", ranks, spec, alone, 0, megabits, round_trip_ms)
+        predicted = execute(on_same_link)["predicted"]
     return (
         f"| {loop} | {ranks} | {spec} | {megabits:.2f} | {1e3 * free['step']:.0f} | {1e3 * step:.0f} "
         f"| {step / free['step']:.2f}x | {1e3 * predicted:.0f} | {predicted / step - 1:+.0%} | `{limited['config']}` |"
@@ -238,6 +255,7 @@ def main() -> None:
     parser.add_argument("--busy", type=float, default=0.7)
     parser.add_argument("--round-trip", type=float, default=0.5)
     parser.add_argument("--steps", type=int, default=24, help="the timed ones; use whole rounds")
+    parser.add_argument("--check", action="store_true", help="take the prediction from `gradcomp check`")
     options = parser.parse_args()
     if _ISOLATED not in os.environ:
         environment = os.environ | link.ENVIRONMENT | {_ISOLATED: "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.objects import all_gather_through_store
 from gradcomp_lightning.comm.topology import open_link, ranks_by_machine
 from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.engine.group import group_capacity
 from gradcomp_lightning.ops.backend import uses_triton
-from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, best_preset, speed_up, step_seconds
+from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, best_overlap, best_preset, speed_up, step_seconds
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
 # The share of a step that is the backward pass.
@@ -74,6 +76,9 @@ def _forecast(device: torch.device, options: argparse.Namespace) -> None:
     for name in (choice for choice in AUTO_CHOICES if choice not in costs):
         config = dataclasses.replace(resolve_config(name), ranks_per_machine=options.ranks_per_machine)
         costs[name] = preflight.measure_cost(config, device, options.parameters)
+    # A stage of the backward pass sends whole groups, and a small model has few.
+    groups = math.ceil(options.parameters / group_capacity(int(options.parameters), device, link.slow_part.size)[0])
+    costs["default"] = costs["default"]._replace(overlap=min(best_overlap(job, costs["default"]), groups))
     _say(f"Link: {speed.megabits:,.0f} Mbit/s for each rank, and {1e3 * speed.latency:,.1f} ms for a hop")
     _say(f"Estimate for {options.parameters / 1e6:,.4g}M fp32 parameters and {options.step_ms:,.0f} ms of computing:")
     _say(f"  {'preset':<26}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'per step':>10}{'to a loss':>11}")

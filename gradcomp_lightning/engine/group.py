@@ -124,6 +124,13 @@ class CompressedGroup(Group):
         return dtype == torch.float32 or (self.codec.takes_half and dtype in (torch.bfloat16, torch.float16))
 
 
+def group_capacity(entries: int, device: torch.device, ranks: int) -> tuple[int, int]:
+    """The entries at which a group of a model with so many is full, and those that no further tensor may exceed."""
+    largest = _LARGEST_ON_CPU if device.type == "cpu" else _LARGEST_ON_GPU
+    smallest = _SMALLEST * max(ranks // 2, 1)  # A collective has a header for each peer.
+    return min(max(entries // _GROUPS, smallest), largest), largest
+
+
 def plan_groups(
     infos: Sequence[TensorInfo], methods: Mapping[str, CompressionMethod], device: torch.device, ranks: int
 ) -> list[tuple[CompressionMethod | None, list[TensorInfo]]]:
@@ -131,9 +138,7 @@ def plan_groups(
 
     They follow from the list of tensors alone, so that DDP's buckets never affect a result.
     """
-    largest = _LARGEST_ON_CPU if device.type == "cpu" else _LARGEST_ON_GPU
-    smallest = _SMALLEST * max(ranks // 2, 1)  # A collective has a header for each peer.
-    capacity = min(max(sum(math.prod(info.shape) for info in infos) // _GROUPS, smallest), largest)
+    capacity, largest = group_capacity(sum(math.prod(info.shape) for info in infos), device, ranks)
     route = functools.cache(lambda method, shape, dtype: method.for_tensor(shape, dtype))
     groups: list[tuple[CompressionMethod | None, list[TensorInfo]]] = []
     filling: dict[object, tuple[list[TensorInfo], int]] = {}
