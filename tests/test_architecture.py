@@ -16,7 +16,7 @@ TREES = {
 FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "transformers"}
 # What `torch.distributed` offers that sends nothing.
 LOCAL_CALLS = {"get_rank", "get_world_size", "get_backend", "is_initialized", "HashStore"}
-SET_UP_CALLS = {"init_process_group", "destroy_process_group"}
+SET_UP_CALLS = {"init_process_group", "destroy_process_group", "ProcessGroup"}
 
 
 def imports_of(module):

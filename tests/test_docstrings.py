@@ -13,6 +13,7 @@ from gradcomp_lightning.methods.base import METHODS
 from tests.integrations.loops import on_launched_ranks
 
 NEED_RANKS = {
+    "ElasticSync",
     "CompressedDDPStrategy",
     "CompressedFabricStrategy",
     "CompressedModelParallelStrategy",

@@ -18,8 +18,9 @@ from tests.ranks import assert_identical, link_of, on_ranks, through_file
     ("all_reduce", "ranks", "preset"),
     [
         (0.06, 2, "none"),
-        (0.5, 2, "slow-link"),
-        (25, 2, "very-slow-link"),
+        (0.5, 2, "fast-link:local_steps=12"),
+        (25, 2, "slow-link:local_steps=12"),
+        (100, 2, "very-slow-link"),
         (0.5, 8, "default"),
         (25, 64, "slow-link:local_steps=4"),
     ],

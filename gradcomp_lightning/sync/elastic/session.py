@@ -192,7 +192,9 @@ class Session:
         assert link is not None and plan is not None
         link.begin_tick()
         rows = self._headers.result().clone().view(torch.int64).tolist()
-        headers = [Header._make([*row[:5], row[5:]]) for row in rows]
+        headers = [
+            Header(work, own, end, snapshot, schedule, rest) for work, own, end, snapshot, schedule, *rest in rows
+        ]
         self._share_schedules(link, headers)
         ending = any(header.ending for header in headers)
         holders = headers[: link.holders]
