@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import signal
 import sys
 import time
 
@@ -23,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    """Serve until interrupted, and return the exit status: 2 for a mistake in the settings."""
+    """Serve until interrupted or terminated, and return the exit status: 2 for a mistake in the settings."""
     parser = _parser()
     args = parser.parse_args(argv)
     if args.min_machines < 1 or not 1 <= args.timeout <= 30:
@@ -34,6 +35,7 @@ def main(argv: list[str]) -> int:
     except (ValueError, ImportError, RuntimeError) as error:
         print(f"gradcomp coordinator: cannot listen on {args.bind}: {error}", file=sys.stderr)
         return 2
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     _say(f"Listening. Give each machine the setting coordinator={coordinator.address}")
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(coordinator):
         while True:

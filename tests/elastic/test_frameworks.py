@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -221,7 +220,7 @@ def test_the_example_in_three_terminals(tmp_path):
         assert [first.wait(120), third.wait(120)] == [0, 0], output.read_text() + other_output.read_text()
         losses = [float(re.search(r"Validation loss: (.*)", log.read_text())[1]) for log in (output, other_output)]
         assert losses[0] == losses[1] < 3
-        coordinator.send_signal(signal.SIGINT)
+        coordinator.terminate()
         assert coordinator.wait(30) == 0
         assert "The run has ended at step" in events.read_text()
     finally:
