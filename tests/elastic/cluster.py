@@ -1,6 +1,7 @@
 """A coordinator and machines as real processes, which a test can kill, freeze and start late."""
 
 import contextlib
+import faulthandler
 import importlib
 import logging
 import multiprocessing
@@ -42,6 +43,7 @@ class Process:
     def _main(self, function):
         os.setpgid(0, 0)
         machine_seed.cache_clear()
+        faulthandler.register(signal.SIGUSR1, os.open(f"{self._path}.stack", os.O_CREAT | os.O_WRONLY))
         logging.getLogger("gradcomp_lightning").addHandler(logging.FileHandler(f"{self._path}.log"))
         try:
             torch.save(function(self), self._path)
@@ -152,5 +154,8 @@ class Cluster:
         return self.start(train)
 
     def close(self):
+        for process in self._processes:  # What a process that hangs was doing stays in the test's folder.
+            process.signal(signal.SIGUSR1)
+        time.sleep(0.05)
         for process in self._processes:
             process.kill()

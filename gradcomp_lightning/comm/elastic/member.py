@@ -36,8 +36,8 @@ class Connection:
         self.rank = plan.members.index(ours.name)
         self.lost = False
         self.group: Future[dist.ProcessGroup] = Future()
-        self.thread = threading.Thread(target=self._connect, args=(first, ours.host, timeout), daemon=True)
-        self.thread.start()
+        self._connecting = threading.Thread(target=self._connect, args=(first, ours.host, timeout), daemon=True)
+        self._connecting.start()
 
     def _connect(self, first: Status, host: str, timeout: float) -> None:
         try:
@@ -47,14 +47,20 @@ class Connection:
         except RuntimeError as error:
             self.group.set_exception(error)
 
-    def abort(self) -> None:
-        """End the transfers under way. gloo has no call for it, but closes all sockets when a receive times out."""
+    def close(self) -> threading.Thread:
+        """Free the group on the thread that this returns. That waits for its transfers, and one may never end."""
         self.lost = True
-        if self.group.done() and not self.group.exception():
-            for peer in set(range(len(self.plan.members))) - {self.rank}:
-                with contextlib.suppress(RuntimeError):
-                    receive = self.group.result().recv([torch.zeros(1, device="cpu")], peer, 2**30)
-                    receive.wait(timedelta(milliseconds=1))
+        closing = threading.Thread(target=self._close, daemon=True)
+        closing.start()
+        return closing
+
+    def _close(self) -> None:
+        """gloo has no call to end transfers, but closes all sockets when a receive times out."""
+        self._connecting.join()
+        for peer in set(range(len(self.plan.members))) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                self.group.result().recv([torch.zeros(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))
+        self.group = Future()
 
 
 def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
@@ -94,7 +100,7 @@ class Member:
         self._quorum: Quorum | None = None
         self._heard = self._visited = time.monotonic()
         self.connection: Connection | None = None
-        self._connecting: list[threading.Thread] = []
+        self._closing: list[threading.Thread] = []
         self._failed_connections = 0
         atexit.register(self.close)
 
@@ -117,7 +123,7 @@ class Member:
             status.attempt += 1
             self._visited = time.monotonic()
         if connection is not None:
-            connection.abort()
+            self._closing = [*filter(threading.Thread.is_alive, self._closing), connection.close()]
         elif status.attempt == 1:
             self._heard = time.monotonic()
             self._caller.start()
@@ -139,7 +145,6 @@ class Member:
             elif (plan := quorum.plan()) and self._asked_in(quorum):
                 first = next(member for member in quorum.members if member.name == plan.members[0])
                 self.connection = Connection(plan, first, status, quorum.witness.timeout)
-                self._connecting = [*filter(threading.Thread.is_alive, self._connecting), self.connection.thread]
                 status.group, status.term = plan.token, plan.term
 
     def _asked_in(self, quorum: Quorum) -> bool:
@@ -209,7 +214,9 @@ class Member:
     def close(self) -> None:
         atexit.unregister(self.close)
         self._caller.close()
-        for thread in self._connecting:
-            thread.join()
         if self.connection is not None:
-            self.connection.abort()
+            self._closing.append(self.connection.close())
+            self.connection = None
+        deadline = time.monotonic() + 2 * self._caller.timeout
+        while self._closing:
+            self._closing.pop().join(max(deadline - time.monotonic(), 0))
