@@ -83,7 +83,8 @@ class ElasticRounds(LocalSGD):
     @torch.no_grad()
     def tick(self, number: int, shares: Sequence[float]) -> None:
         """Take a step of the schedule, in which each machine has its share of the mean. If it fails, `undo` it."""
-        self._remember([fragment for fragment, age in self._ages(number) if self._is_due(fragment, age)])
+        delay = self.delay
+        self._remember([fragment for fragment, age in self._ages(number) if fragment.is_due(age, delay)])
         self._run_schedule(number, shares)
         if corrected := list(self.model.corrections):
             self.model.apply_corrections(corrected, self._inner.copies)

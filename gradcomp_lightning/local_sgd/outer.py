@@ -65,7 +65,7 @@ class OuterOptimizer:
     ranks = 1
     """How many ranks take part in a round."""
     shares: Tensor | None = None
-    """In `step`: each rank's weight in the means, if those are not equal. They are not in elastic training."""
+    """In `step`: each rank's weight in the means, as in elastic training. None: all weigh the same."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         cls.name = name or cls.__name__.lower()

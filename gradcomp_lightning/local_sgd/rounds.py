@@ -119,6 +119,10 @@ class Fragment:
         decay_bytes = decays.bfloat16().view(torch.uint8).to(device, non_blocking=True)
         return torch.cat([decay_bytes, pack_flags(torch.cat(flags)), self._masks.report()])
 
+    def is_due(self, age: int, delay: int) -> bool:
+        """Whether it has a sync under way that must finish now."""
+        return bool(self.pseudo_grads) and not 0 < age < delay
+
     def advance_sync(self, age: int, delay: int) -> None:
         """The hops of a transfer get equal shares of the delay. Until they have been counted, each gets a step."""
         if self.pseudo_grads:
@@ -411,14 +415,14 @@ class Rounds(Averager):
         ages = [(step - phase) % self.config.local_steps for phase in self._phases]
         return list(zip(self.fragments, ages, strict=True))
 
-    def _is_due(self, fragment: Fragment, age: int) -> bool:
-        return bool(fragment.pseudo_grads) and not 0 < age < self.delay
-
     def _run_schedule(self, step: int, shares: Sequence[float] | None = None) -> None:
         self._agree_on([name for fragment in self.fragments for name in fragment.take_replaced()], self._inner.copies)
         ages, delay = self._ages(step), self.delay
-        for fragment, age, due in [(fragment, age, self._is_due(fragment, age)) for fragment, age in ages]:
-            fragment.finish_sync() if due else fragment.advance_sync(age, delay)
+        for fragment, age in ages:
+            if fragment.is_due(age, delay):
+                fragment.finish_sync()
+            else:
+                fragment.advance_sync(age, delay)
         for fragment, age in ages:
             if age == 0:
                 fragment.start_sync(shares)

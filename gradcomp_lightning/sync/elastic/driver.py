@@ -96,6 +96,7 @@ class ElasticSync(Sync):
         self._scheduled: list[int] = []
         self._first_inputs: list[Any] = []
         self._announced_end = False
+        self._nbytes = sum(parameter.nbytes for parameter in trained.values())
         self._input_hook = transient(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
         link = ElasticLink(self._machine, 0, 1, next(iter(trained.values())).device, Meter())
         super().__init__(module, trained, link, config, scaler)
@@ -215,7 +216,7 @@ class ElasticSync(Sync):
         self._session = self._session or self._join()
         self._session.keep_up()
         self.link = self.averager.link
-        self.meter.add(dense_bytes=self.link.all_reduce_bytes(sum(p.nbytes for p in self._parameters.values())))
+        self.meter.add(dense_bytes=self.link.all_reduce_bytes(self._nbytes))
 
     def synchronize(self) -> None:
         """End the run on all machines, with one model that holds all their training. Every rank here must call it."""
