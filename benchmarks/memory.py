@@ -1,20 +1,31 @@
-"""Peak memory over plain DDP's, in fp32 gradients of a 100M-parameter model; and growth over 1,000 steps.
+"""Memory beyond plain training, in fp32 copies of the parameters that a rank holds.
 
-THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.memory [--models transformer embedding] [--specs default topk]
+python -m benchmarks.memory [slow-link] [--sizes 1.3B] [--shards 1 8]       counted on meta tensors, as on a GPU
+THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.memory --resident default topk  measured on CPU ranks
 
-Each figure comes from two fresh gloo ranks on Linux, and is the larger of their peak resident sizes. The batch is tiny
-and the optimizer is SGD, so that no activations or optimizer temporaries hide our own. The variable only saves
-page faults. Set TORCH_FR_BUFFER_SIZE=0 to keep torch's record of recent collectives out of the growth.
+"Held" stays on the device through a forward pass, when the activations need their room. "Ending" is the peak of the
+last round, which ends every run of local steps, and "saving" that of a consolidated checkpoint.
+
+With --resident the model has 100M parameters, and the growth over 1,000 steps is measured too. Each figure comes from
+two fresh gloo ranks on Linux, and is the larger of their peak resident sizes. The batch is tiny and the optimizer is
+SGD, so that no activations or optimizer temporaries hide our own. The variable only saves page faults.
+Set TORCH_FR_BUFFER_SIZE=0 to keep torch's record of recent collectives out of the growth.
 """
 
 import argparse
 import ctypes
+import dataclasses
+import itertools
+import math
 import pathlib
 import re
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks import arithmetic, footprint
+from gradcomp_lightning.comm.averager import Averager
+from gradcomp_lightning.config import resolve_config
 from tests.models import mlp, train, wrap
 from tests.ranks import on_ranks
 
@@ -74,22 +85,51 @@ def growth(spec: str) -> int:
     return max(on_ranks(run, timeout=300))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--specs", nargs="+", default=["default", "topk"], help="names, without settings")
-    parser.add_argument("--no-growth", action="store_true")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    for model in arguments.models:
+def _save(averager: Averager) -> None:
+    averager.consolidate()
+    averager.state_dict()
+
+
+THEN = {"training": lambda _: None, "ending": lambda averager: averager.synchronize(), "saving": _save}
+
+
+def print_counted(options: argparse.Namespace) -> None:
+    cluster = {"machines": options.machines, "ranks_per_machine": options.ranks_per_machine}
+    print("| Config | Model | Shards | Device | Held | Host |\n" + "|---" * 6 + "|")
+    for spec, size, shards in itertools.product(options.specs, options.sizes, options.shards):
+        shapes, dtype = arithmetic.MODELS[size], getattr(torch, options.dtype)
+        counted = footprint.count(shapes, spec, dtype, **cluster, shards=shards, then=THEN[options.until])
+        copies = (f"{nbytes * shards / 4 / sum(map(math.prod, shapes)):.2f}" for nbytes in counted)
+        print(f"| `{spec}` | {size} | {shards} | {' | '.join(copies)} |", flush=True)
+
+
+def print_resident(options: argparse.Namespace) -> None:
+    for model in options.models:
         plain = peak(model, None, False)
         print(f"{model}: plain DDP peaks at {plain:.2f} gradients", flush=True)
-        for spec in arguments.specs:
-            cases = {"": (spec, False), ", GradScaler": (spec, True), ", bf16": (f"{spec}:residual_dtype=bf16", False)}
-            for label, case in cases.items():
+        for spec in options.specs:
+            half = dataclasses.replace(resolve_config(spec), residual_dtype="bfloat16").to_spec()
+            for label, case in {"": (spec, False), ", GradScaler": (spec, True), ", bf16": (half, False)}.items():
                 print(f"  {spec}{label}: {peak(model, *case) - plain:+.2f}", flush=True)
-    for spec in () if arguments.no_growth else arguments.specs:
+    for spec in () if options.no_growth else options.specs:
         print(f"{spec}: {growth(spec) / 1024:+.0f} KiB over 1,000 steps of a small model", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("specs", nargs="*", default=["default", "fast-link", "slow-link", "very-slow-link"])
+    parser.add_argument("--sizes", nargs="+", choices=arithmetic.MODELS, default=list(arithmetic.MODELS))
+    parser.add_argument("--shards", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--machines", type=int, default=2)
+    parser.add_argument("--ranks-per-machine", type=int, default=1, help="replicas in a machine")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--until", choices=THEN, default="training")
+    parser.add_argument("--resident", action="store_true")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="with --resident")
+    parser.add_argument("--no-growth", action="store_true", help="with --resident")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    (print_resident if options.resident else print_counted)(options)
 
 
 if __name__ == "__main__":
