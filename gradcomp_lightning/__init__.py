@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.config import CompressionConfig
-from gradcomp_lightning.engine import CompressionStats
+from gradcomp_lightning.engine import CompressionStats, LayerStats
 from gradcomp_lightning.integrations._lightning import registry
 from gradcomp_lightning.integrations.huggingface.enable import enable_compression
 from gradcomp_lightning.integrations.run import CompressedRun
@@ -86,6 +86,7 @@ __all__ = [
     "GradientProcessingConfig",
     "GradientProcessor",
     "HybridSync",
+    "LayerStats",
     "LayerwiseAdaptive",
     "NaturalCompression",
     "NoCompression",

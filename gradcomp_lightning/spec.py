@@ -79,15 +79,31 @@ def read_method(value: object) -> CompressionMethod:
     return read_settings(value if isinstance(value, Mapping) else {"method": value}, ())["method"]
 
 
-def _changed(settings: Settings) -> list[str]:
-    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
-    return [f"{f.name}={value}" for f, value in values if value != f.default and f.name not in ("method", "overrides")]
+def _changed(settings: Settings, base: Settings | None = None) -> list[str]:
+    """The settings that differ from those of `base`, or else from their defaults."""
+    fields = (field for field in dataclasses.fields(settings) if field.name not in ("method", "overrides"))
+    values = ((f.name, getattr(settings, f.name), getattr(base, f.name) if base else f.default) for f in fields)
+    return [f"{name}={value}" for name, value, usual in values if value != usual]
+
+
+def _joined(name: str, pairs: list[str], overrides: Mapping[str, CompressionMethod]) -> str:
+    tails = "".join(f";{pattern}={format_spec(other, None, {})}" for pattern, other in overrides.items())
+    return name + (f":{','.join(pairs)}" if pairs else "") + tails
 
 
 def format_spec(method: CompressionMethod, config: Settings | None, overrides: Mapping[str, CompressionMethod]) -> str:
-    pairs = ",".join(_changed(method) + (_changed(config) if config else []))
-    tails = "".join(f";{pattern}={format_spec(other, None, {})}" for pattern, other in overrides.items())
-    return method.name + (f":{pairs}" if pairs else "") + tails
+    return _joined(method.name, _changed(method) + (_changed(config) if config else []), overrides)
+
+
+def describe(config: Any) -> str:
+    """A `CompressionConfig` as a spec string for messages: as the user wrote it, or else by the name of its preset."""
+    if written := getattr(config, "written", ""):
+        return written
+    for name in PRESETS:
+        preset = config.from_dict({"method": name})
+        if (preset.method, preset.auto, preset.local_steps > 1) == (config.method, config.auto, config.local_steps > 1):
+            return _joined(name, _changed(config, preset), dict(config.overrides))
+    return config.to_spec()
 
 
 VARIABLE = "GRADCOMP_CONFIG"

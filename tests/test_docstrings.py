@@ -21,6 +21,7 @@ NEED_RANKS = {
     "CompressionSync",
     "GradientProcessingCallback",
     "HybridSync",
+    "LayerStats",
     "enable_compression",
     "hybrid_mesh",
     "register_compression",

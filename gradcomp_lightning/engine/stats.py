@@ -39,6 +39,33 @@ class CompressionStats:
     compression_time_ms: float = 0.0
 
 
+@dataclass(frozen=True)
+class LayerStats:
+    """What compression does to one parameter. `sync.layer_stats()` returns one for each.
+
+    Args:
+        method: The spec of the method that it travels by, which is "none" if it goes uncompressed.
+        dense_bytes: The size of its gradient, or under FSDP2 of this rank's shard of it.
+        bytes: The size of its payload, per step. Under local steps, a payload is spread over the steps of a round.
+        ratio: `dense_bytes` over `bytes`.
+        health: Its part of the logged `compression/health`, where higher is worse. None if it was not measured.
+
+    Example:
+        >>> import torch
+        >>> from gradcomp_lightning import register_compression
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+        >>> sync = register_compression(model, "quantization:bits=16;bias=none")
+        >>> {name: (layer.bytes, layer.ratio) for name, layer in sync.layer_stats().items()}
+        {'weight': (131072.0, 2.0), 'bias': (1024.0, 1.0)}
+    """
+
+    method: str
+    dense_bytes: int
+    bytes: float
+    ratio: float
+    health: float | None = None
+
+
 class Meter:
     """Counts on the host and sums norms on the device; only reading it waits for a GPU."""
 
@@ -48,9 +75,15 @@ class Meter:
         """Runs while a transaction waits for the link."""
         self.steps = self.tensors = 0
         self.dense_bytes = self.sent_bytes = 0.0
+        self.seconds_saved_per_step: float | None = None
+        """Against plain DDP, once the step and the link have been measured. It is negative if time is lost."""
         self._sq_norms: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()
         self._error_sum: Tensor | float = 0.0
         self._reported = (0, 0.0, 0.0, 0.0)
+
+    @property
+    def ratio(self) -> float:
+        return self.dense_bytes / self.sent_bytes if self.sent_bytes else 1.0
 
     def add(self, *, tensors: int = 0, dense_bytes: float = 0.0, sent_bytes: float = 0.0) -> None:
         self.tensors += tensors
@@ -65,7 +98,7 @@ class Meter:
     def stats(self) -> CompressionStats:
         return CompressionStats(
             total_compressions=self.tensors,
-            avg_compression_ratio=self.dense_bytes / self.sent_bytes if self.sent_bytes else 1.0,
+            avg_compression_ratio=self.ratio,
             total_communication_reduction=round(self.dense_bytes - self.sent_bytes),
             avg_error_norm=float(self._error_sum) / max(self.steps, 1),
             compression_time_ms=self.stopwatch.total_ms(),

@@ -1,6 +1,7 @@
 """The life cycle of a sync, which the drivers for DDP and FSDP2 share: set-up, each pass, checkpoints and removal."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,15 +16,17 @@ from torch.utils.hooks import RemovableHandle
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig, resolve_config
-from gradcomp_lightning.engine import CompressionStats
+from gradcomp_lightning.engine import CompressionStats, LayerStats
 from gradcomp_lightning.engine.state import State, check_version
 from gradcomp_lightning.local_sgd.averager import LocalSGD
 from gradcomp_lightning.local_sgd.rank_state import RankState
 from gradcomp_lightning.optimizer_hooks import UpdateWatch, unwrap
+from gradcomp_lightning.spec import describe
 from gradcomp_lightning.sync.consistency import DriftCheck
 from gradcomp_lightning.sync.every_step import GradientAverager
 from gradcomp_lightning.sync.momentum import cap_momentum
 from gradcomp_lightning.torch_compat import local_shard, transient
+from gradcomp_lightning.tuning.report import Summary, announce_start, layer_stats
 
 
 def check_optimizer(optimizer: Optimizer, config: CompressionConfig) -> None:
@@ -80,6 +83,9 @@ class Sync:
         everything = parameters | dict(uncompressed) if uncompressed else parameters
         self.drift = DriftCheck(everything, link)
         self._updates = UpdateWatch(everything.values(), self._before_update, self._after_update)
+        self._summary = Summary(self.meter)
+        weakref.finalize(self, self._summary.announce)  # A plain loop has no other end than that of its process.
+        announce_start(config)
 
     @property
     def config(self) -> CompressionConfig:
@@ -126,6 +132,14 @@ class Sync:
     def get_stats(self) -> CompressionStats:
         """Return the totals since this sync was made."""
         return self.meter.stats()
+
+    def layer_stats(self) -> dict[str, LayerStats]:
+        """Return each trained parameter's method, bytes and health, by name. It needs no other rank."""
+        return layer_stats(self.averager, {})
+
+    def log_summary(self) -> None:
+        """Log the bytes and the time saved so far. That also happens by itself when training or the process ends."""
+        self._summary.announce()
 
     def metrics(self) -> dict[str, float]:
         """Return the `compression/*` keys for a logger, over the steps since the last call. A GPU is waited for."""
@@ -199,7 +213,7 @@ class Sync:
         if self._requested.auto and "chosen" in state:
             chosen = resolve_config(state["chosen"])
             self._switch(dataclasses.replace(chosen, ranks_per_machine=self._requested.ranks_per_machine))
-            announce(f"auto keeps its choice from the checkpoint: {state['chosen']!r}.", self.link.rank)
+            announce(f"auto keeps its choice from the checkpoint: {describe(chosen)!r}.", self.link.rank)
         else:
             self._switch(self._requested)
         if note := self.averager.load_state_dict(state):
@@ -211,6 +225,7 @@ class Sync:
         if self.removed:
             return
         self.removed = True
+        self.log_summary()
         self._stop_averager()
         self._updates.remove()
         for handles in self._optimizers.values():

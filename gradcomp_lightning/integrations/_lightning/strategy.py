@@ -260,7 +260,7 @@ class StatsCallbackMixin:
         sync = trainer.strategy.sync
         trainer.strategy.end_batch()
         if sync.meter.sent_bytes:
-            trainer.progress_bar_metrics["compression/ratio"] = sync.meter.dense_bytes / sync.meter.sent_bytes
+            trainer.progress_bar_metrics["compression/ratio"] = sync.meter.ratio
         if internals.logs_this_batch(trainer):
             pl_module.log_dict(sync.metrics(), on_step=True, on_epoch=False, batch_size=1)
 
