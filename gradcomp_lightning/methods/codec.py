@@ -36,6 +36,16 @@ class Gathered(NamedTuple):
     payload: Payload
 
 
+class Scattered(NamedTuple):
+    """This message is an all-to-all. The `yield` returns the rows that the ranks sent to this one.
+
+    Args:
+        payload: Tensors by name, each shaped (ranks, length), with a row for each rank.
+    """
+
+    payload: Payload
+
+
 class Packed(NamedTuple):
     """This message averages a vector over the ranks in a compressed format. The exchange chooses the collectives.
 
@@ -54,7 +64,7 @@ class Packed(NamedTuple):
     prefix: str = ""
 
 
-Message = Summed | Gathered | Packed | list[Summed | Packed]
+Message = Summed | Gathered | Scattered | Packed | list[Summed | Packed]
 Rounds = Generator[Message, Any, None]
 
 
@@ -90,6 +100,7 @@ class CodecStep:
         row_norms: The norms of the rows of this rank's gradient, if the codec should give small rows their share: see
             `with_balanced_rows`.
         ranks: The number of ranks, or of machines, that are averaged.
+        sharded: Whether a codec that can should have each rank average one shard, in place of gathering whole payloads.
     """
 
     source: Source
@@ -101,6 +112,7 @@ class CodecStep:
     in_place: bool = False
     row_norms: Tensor | None = None
     ranks: int = 1
+    sharded: bool = False
 
     def load(self) -> Tensor:
         """Return the source's x in fp32, with no copy if possible. It lasts until `out` is written or `ops.settle`."""
