@@ -32,8 +32,12 @@ def load_model(options: argparse.Namespace) -> torch.nn.Module:
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
 
 
+def reference_paragraphs() -> list[str]:
+    return list(dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")))
+
+
 def reference_tokens(model: str) -> torch.Tensor:
-    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    paragraphs = reference_paragraphs()
     return torch.tensor(AutoTokenizer.from_pretrained(model).encode("\n".join(paragraphs), verbose=False))
 
 

@@ -4,6 +4,8 @@ A spec string is `name:key=value,...`, then `;pattern=spec` for each override.
 """
 
 import dataclasses
+import itertools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +23,9 @@ PRESETS = {
     "very-slow-link": "topk:k=0.0625,block_size=16,bits=1,local_steps=6",
     "auto": "default:auto=true",
 }
+_NESTED = (Mapping, list, tuple)
+# The levels of a config, and the values on one level.
+_DEEPEST, _WIDEST = 32, 100_000
 
 
 def parse_spec(text: str) -> dict[str, Any]:
@@ -48,8 +53,33 @@ def _pairs(items: Sequence[str], text: str, form: str) -> dict[str, str]:
     return pairs
 
 
+def check_nesting(data: object) -> None:
+    """Refuse data that no config needs, and that reading or printing would never finish. YAML's aliases can make it."""
+    level = [data]
+    for _ in range(_DEEPEST):
+        parts = (each.values() if isinstance(each, Mapping) else each for each in level if isinstance(each, _NESTED))
+        level = list(itertools.islice(itertools.chain.from_iterable(parts), _WIDEST))
+        if len(level) == _WIDEST:
+            break
+    if level:
+        raise ValueError("The config refers to itself, or is nested too deeply.")
+
+
+def load_document(text: str | bytes, is_json: bool = False) -> Any:
+    """Parse YAML or JSON. Whatever is wrong with it raises ValueError."""
+    try:
+        data = json.loads(text) if is_json else yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("The config is nested too deeply.") from None
+    check_nesting(data)
+    return data
+
+
 def read_settings(data: Mapping[str, Any], config_keys: Sequence[str]) -> dict[str, Any]:
     """Sort a mapping's keys into the method's and the config's: {"method": instance, config key: value, ...}."""
+    check_nesting(data)
     typed = [key for key in data if str(key).strip().lower() == "method"]
     chosen: Any = data[typed[0]] if typed else "default"
     rest = {key: value for key, value in data.items() if key not in typed[:1]}
@@ -119,8 +149,8 @@ def read_environment() -> dict[str, Any]:
     if not text.startswith("{"):
         return {COMPRESSION: text} if text else {}
     try:
-        data = yaml.safe_load(text)
-    except yaml.YAMLError as error:
+        data = load_document(text)
+    except ValueError as error:
         raise ValueError(f"{VARIABLE} starts with a brace, but is not a YAML or JSON mapping: {error}") from None
     if any(str(key).lower().startswith("gradient") for key in data):
         return match_keys(data, SECTIONS, f"{VARIABLE} section")

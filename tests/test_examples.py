@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 # The examples run in forks of this process, which pays for their imports once.
 import lightning.pytorch.cli  # noqa: F401
+import nbclient
+import nbformat
 import peft  # noqa: F401
 import pytest
 import torch
@@ -90,6 +92,31 @@ def test_finetuning_with_the_trainer(flags, saving, gain, small_model, untrained
     assert float(re.search(r"Validation loss on 2 ranks: (\S+)", output)[1]) < untrained_loss["trainer"] - gain
     assert float(re.search(r"([\d.]+)x fewer", output)[1]) > saving
     assert list(tmp_path.glob("*model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "flags", "saving", "gain"), [("default", [], 35, 0.5), ("fast-link", ["--lora"], 4, 0.03)]
+)
+def test_finetuning_with_trl(spec, flags, saving, gain, small_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADCOMP_CONFIG", spec)
+    monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry.
+    options = [f"--model={small_model}", "--steps=4", "--held-out=8", f"--output={tmp_path}", *flags]
+    output, _ = on_launched_ranks(lambda rank: run_example("finetune_trl.py", *options))
+    before, after = map(float, re.search(r"on 2 ranks: from (\S+) to (\S+)", output).groups())
+    assert after < before - gain
+    assert float(re.search(r"([\d.]+)x fewer", output)[1]) > saving
+    assert list(tmp_path.glob("*model.safetensors"))
+
+
+def test_the_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    notebook = nbclient.execute(nbformat.read(ROOT / "examples/notebook.ipynb", 4), cwd=tmp_path)
+    output = "".join(each.get("text", "") for cell in notebook.cells for each in cell.get("outputs", ()))
+    assert output.count("'default' is on.") == output.count("In 48 steps this rank sent") == 1
+    assert float(re.search(r"layers.2.weight: (\S+)x fewer", output)[1]) > 20
+    assert int(re.search(r"accuracy: (\d+)%", output)[1]) > 80
+    assert float(re.search(r"Compression ratio: (\S+)", output)[1]) > 15
 
 
 @pytest.mark.filterwarnings("ignore:Both lightning and pytorch_lightning")

@@ -1,30 +1,27 @@
 """The launcher's settings: reading an Accelerate config file that also has our sections, and checking those."""
 
 import contextlib
-import json
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
 from accelerate.utils import DistributedType
 
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.methods.base import method_name
 from gradcomp_lightning.settings import choose, coerce, fold, match_keys
-from gradcomp_lightning.spec import COMPRESSION, PRESETS, PROCESSING, SECTIONS, parse_spec
+from gradcomp_lightning.spec import COMPRESSION, PRESETS, PROCESSING, SECTIONS, load_document, parse_spec
 
 _TYPES = internals.config_file_types()
 
 
 def read_config(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return Accelerate's settings, as its own reader wants them, and our sections."""
-    with path.open("rb") as file:
-        try:
-            data = json.load(file) if path.suffix == ".json" else yaml.safe_load(file)
-        except (yaml.YAMLError, ValueError) as error:
-            raise ValueError(f"{path} cannot be parsed: {error}") from None
+    try:
+        data = load_document(path.read_bytes(), is_json=path.suffix == ".json")
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be parsed: {error}") from None
     if not isinstance(data, dict):
         raise ValueError(f"{path} must hold `key: value` lines, as `accelerate config` writes them.")
     if data.get("compute_environment") == "AMAZON_SAGEMAKER":

@@ -1,6 +1,7 @@
 """The engine with no process group: tensors in, payloads out."""
 
 import dataclasses
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +27,8 @@ from gradcomp_lightning.standalone.tape import Recorder
 
 # A batch's sum of squares must fit fp32, with room for the residuals.
 _LARGEST_NORM = 1e15
+# The default limit on what is decoded: so many bytes, or so many times those of the payloads.
+_ALWAYS_DECODED, _LARGEST_RATIO = 2**30, 10_000
 
 
 class GradientCompressor:
@@ -91,26 +94,31 @@ class GradientCompressor:
         self.config.check_overrides(given)
         return self._compress({name: check_gradient(tensor) for name, tensor in given.items() if tensor is not None})
 
-    def decompress(self, packed: CompressedGradient) -> Tensor:
+    def decompress(self, packed: CompressedGradient, max_bytes: int | None = None) -> Tensor:
         """Decode one payload.
 
         Args:
             packed: What any compressor's `compress` returned.
+            max_bytes: The largest result to accept, since a tiny payload can claim a huge shape. None: 1 GiB, or
+                10,000 times the payload's bytes if that is more.
 
         Returns:
             The tensor that it stands for, in its original shape and dtype, on the device of its data.
 
         Raises:
             TypeError: It is not a `CompressedGradient`.
-            ValueError: It is damaged, or is an EF21 payload out of order.
+            ValueError: It is damaged, would decode to more than `max_bytes`, or is an EF21 payload out of order.
         """
-        return self._receiver.decode([_check_payload(packed, "The payload")])[0]
+        return self._decode([_check_payload(packed, "The payload")], max_bytes)[0]
 
-    def decompress_all(self, payloads: Mapping[str, CompressedGradient]) -> dict[str, Tensor]:
+    def decompress_all(
+        self, payloads: Mapping[str, CompressedGradient], max_bytes: int | None = None
+    ) -> dict[str, Tensor]:
         """Do what `decompress` does for several payloads. Small tensors are decoded together, which is faster.
 
         Args:
             payloads: What `compress_all` returned.
+            max_bytes: As in `decompress`, for all the results together.
 
         Returns:
             The tensors, under the same keys.
@@ -118,7 +126,18 @@ class GradientCompressor:
         if not isinstance(payloads, Mapping):
             raise TypeError(f"decompress_all takes a dict of payloads, not a {type(payloads).__name__}.")
         checked = [_check_payload(packed, f"The payload {key!r}") for key, packed in payloads.items()]
-        return dict(zip(payloads, self._receiver.decode(checked), strict=True))
+        return dict(zip(payloads, self._decode(checked, max_bytes), strict=True))
+
+    def _decode(self, payloads: list[CompressedGradient], max_bytes: int | None) -> list[Tensor]:
+        decoded = sum(math.prod(packed.original_shape) * packed.dtype.itemsize for packed in payloads)
+        received = sum(packed.nbytes for packed in payloads)
+        limit = max(_ALWAYS_DECODED, _LARGEST_RATIO * received) if max_bytes is None else max_bytes
+        if decoded > limit:
+            raise ValueError(
+                f"{received:,} bytes of payload would decode to {decoded:,} bytes, and the limit is {limit:,}. If you "
+                "expect that much, raise max_bytes."
+            )
+        return self._receiver.decode(payloads)
 
     @torch.inference_mode(False)  # State made in inference mode could not be updated outside it.
     def _compress(self, gradients: Batch) -> dict[str, CompressedGradient]:

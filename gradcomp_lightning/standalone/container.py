@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradcomp_lightning.common import require_version
 from gradcomp_lightning.ops import Shape
+from gradcomp_lightning.spec import load_document
 
 FORMAT_VERSION = 2
 MAX_ENTRIES = 2**31
@@ -55,7 +56,7 @@ def load(kind: str, blob: bytes) -> tuple[Shape, torch.dtype, dict[str, Any], di
         raise ValueError(f"These bytes are a safetensors file, but not a stored {kind}.")
     if tensors.pop(_CHECKSUM).tolist() != [_checksum(tensors)]:
         raise ValueError(f"This stored {kind} is damaged: its checksum does not match.")
-    header = json.loads(tensors.pop(_HEADER).view(torch.uint8).numpy().tobytes())
+    header = load_document(tensors.pop(_HEADER).view(torch.uint8).numpy().tobytes(), is_json=True)
     if not isinstance(header, dict) or header.get("format") != kind:
         raise ValueError(f"These bytes are not a stored {kind}.")
     require_version(f"This {kind}", header.get("version"), FORMAT_VERSION)

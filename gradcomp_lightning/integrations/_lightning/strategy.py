@@ -1,6 +1,7 @@
 """The Trainer strategies for DDP and for HSDP, for both `lightning.pytorch` and `pytorch_lightning`."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, ClassVar
@@ -151,7 +152,7 @@ class DDPStrategyMixin(TrainerStrategyMixin):
         self.config = resolve_config(config)
         # Built in each rank's own process: tensors made here would be shared between spawned ranks.
         self.sync: CompressionSync | ElasticSync | None = None
-        super().__init__(**kwargs)
+        super().__init__(**forking_in_notebooks(kwargs))
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -279,6 +280,12 @@ class StatsCallbackMixin:
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """End the last round of local steps, so that the user's callbacks see the final global weights."""
         trainer.strategy.sync.synchronize()
+
+
+def forking_in_notebooks(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments for a `DDPStrategy`. A notebook has no script to run again, so it forks its ranks."""
+    is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    return {"start_method": "fork", **arguments} if is_interactive else arguments
 
 
 def with_machine_seed(sampler_arguments: dict[str, Any], config: CompressionConfig) -> dict[str, Any]:
