@@ -171,11 +171,11 @@ def test_fsdp2():
             loss_at(model, 0, rank).backward()
             return torch_compat.local_shard(model[0].weight.grad)
 
-        sharded.take_over(lambda: events.append("before"), lambda: events.append("after"))
+        sharded.take_over(lambda: events.append("before"), events.append, lambda: events.append("after"))
         local = gradient()
         sharded.give_back()
         mean = gradient()
-        assert events == ["before", "after"]
+        assert events == ["before", 0, "after"]
         return local, mean
 
     (first, mean), (second, _) = on_ranks(run)

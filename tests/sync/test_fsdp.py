@@ -116,6 +116,7 @@ def test_a_mean_of_states_keeps_each_shard_and_another_sharding_says_what_it_dro
         model, optimizer, sync = sharded(mlp(), hybrid_mesh(DEVICE.type, 2), "default")
         train(model, optimizer, rank, [0])
         dist.all_gather_object(states, sync.state_dict())
+        lines.text = ""
         sync.load_state_dict(mean_state(states))
         name = f"2.weight (shard {rank % 2} of 2)"
         first, second = (tensors_of(state)[name]["residual"] for state in states[rank % 2 :: 2])

@@ -1,7 +1,7 @@
 """Compression between the replicas of an FSDP2 model with hybrid sharding (HSDP)."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +14,11 @@ from gradcomp_lightning.comm.topology import open_link, ranks_by_machine
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.state import State, check_version
-from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.sync.base import Sync, before_forward
 from gradcomp_lightning.sync.consistency import check_agreement
 from gradcomp_lightning.sync.every_step import GradientAverager
+from gradcomp_lightning.sync.fsdp2.gradients import ShardedGradients
 from gradcomp_lightning.sync.fsdp2.internals import ShardedModel
-from gradcomp_lightning.torch_compat import local_shard
 
 
 def hybrid_mesh(device_type: str | None = None, ranks_per_machine: int | None = None) -> Any:
@@ -95,55 +94,37 @@ class HybridSync(Sync):
             )
         self._shards = Link(sharded.shards, sharded.device)
         self._tag = f" (shard {self._shards.rank} of {self._shards.size})"
-        self._accumulating = False
         replicas_per_machine = config.ranks_per_machine and max(config.ranks_per_machine // self._shards.size, 1)
         link = open_link(sharded.replicas, sharded.device, replicas_per_machine)
         super().__init__(model, sharded.parameters, link, config, scaler)
         self._forward_hook = before_forward(sharded.first_module, self._before_forward)
-        sharded.take_over(self.averager.before_backward, self._average_gradients)
+        self._gradients = ShardedGradients(sharded, self)
 
     def _before_forward(self) -> None:
         if torch.is_grad_enabled():
             self._parameters.update(self._sharded.parameters)  # Loading a state may have replaced them.
-            self._before_training_forward(counts_as_step=not self._accumulating)
+            self._gradients.before_forward()
+            self._before_training_forward(counts_as_step=not self._gradients.accumulating)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Return a context in which backward passes add to the sharded gradients, and nothing crosses the link."""
-        before, self._accumulating = self._accumulating, True
-        try:
-            yield
-        finally:
-            self._accumulating = before
+        return self._gradients.no_sync()
 
-    @torch.no_grad()
-    def _average_gradients(self) -> None:
-        if self._accumulating:
-            return
-        self._begin_pass()
-        parameters = self._parameters
-        unused = {name: False for name, parameter in parameters.items() if parameter.grad is None}
-        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items()}
-        shards = {name: local_shard(gradient) for name, gradient in gradients.items()}
+    def _gradient_averager(self) -> GradientAverager | None:
+        return self.averager
 
-        self.averager.begin(self._loss_scale())
-        transaction = self.averager.transaction
-        transaction.gathers_status = True  # Only that tells us of the parameters that other replicas have used.
-        if transaction.scale is not None:  # An overflow in any shard skips the step, so every shard must know of it.
-            transaction.watch(self._shards.all_reduce(primitives.norms(list(shards.values())).sum()))
-        self.averager.submit(shards, unused)
-        self.averager.finish()
+    def _timing(self, first: bool, last: bool, nbytes: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
-        if unused:  # Only then does the host wait.
-            everywhere = torch.stack(list(transaction.unused_everywhere.values())).tolist()
-            for name, unused_everywhere in zip(transaction.unused_everywhere, everywhere, strict=True):
-                if not unused_everywhere:
-                    parameters[name].grad = gradients[name]
+    def _step(self) -> None:
+        pass
+
+    def _after_pass(self) -> None:
         self._end_pass()
 
     def _unhook_model(self) -> None:
         self._forward_hook.remove()
-        self._sharded.give_back()
+        self._gradients.remove()
 
     def state_dict(self) -> State:
         """Return CPU copies of this rank's state. Its names carry the shard, so a mean of states never mixes two."""

@@ -2,7 +2,7 @@
 off its hands. `tests/test_internals.py` pins each.
 """
 
-import copy
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,17 @@ from torch import Tensor, nn
 from gradcomp_lightning.torch_compat import after_backward, is_dtensor, plain_name
 
 _RECIPE = "Shard with fully_shard(module, mesh=hybrid_mesh()), or on another 2-D mesh of (replicas, shards)."
+_OLDEST_TORCH = "2.11"
+_STATE_ATTRIBUTES = ("_is_root", "_pre_backward", "_root_post_backward_final_callback", "_state_ctx")
+_GROUP_ATTRIBUTES = (
+    "_all_reduce_hook",
+    "_is_hsdp",
+    "all_reduce_grads",
+    "fsdp_params",
+    "gradient_divide_factor",
+    "mesh_info",
+    "post_forward_mesh_info",
+)
 
 
 def _fsdp_modules(model: nn.Module) -> list[Any]:
@@ -35,14 +46,17 @@ class ShardedModel:
             found = "FullyShardedDataParallel (FSDP1) cannot be compressed" if modules else "The model is not sharded"
             raise ValueError(f"{found}. {_RECIPE}")
         self.first_module: nn.Module = modules[0]
-        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+        self._modules = {module._get_fsdp_state(): module for module in modules}
+        self._states = list(self._modules)
+        _check_torch(self._states)
         if any("_root_post_backward_final_callback" in vars(state) for state in self._states):
             raise ValueError("This model is already compressed. Call remove() on its earlier sync first.")
         self._groups = [group for state in self._states for group in _parameter_groups(state)]
         self._infos = [(group.mesh_info, group.post_forward_mesh_info) for group in self._groups]
         for group in self._groups:
             _check_group(group)
-        if len({info.mesh for info, _ in self._infos}) != 1:
+        meshes = {info.mesh for info, _ in self._infos}
+        if len(meshes) != 1 or any(len(_parameter_groups(state)) > 1 for state in self._states):
             raise ValueError("Compression needs all of a model's modules sharded on the same mesh.")
         info = self._infos[0][0]
         self.replicas: dist.ProcessGroup = info.replicate_process_group
@@ -61,24 +75,44 @@ class ShardedModel:
                         f"{f'{path}.{name}'.lstrip('.')!r} is outside every sharded module, so nothing would average "
                         "its gradient. Apply fully_shard to the whole model last."
                     )
-        self._trained = {name: p for p, name in names.items() if p.sharded_param.requires_grad}
+        self._trained: dict[str, Any] = {}
+        self.names_by_module: list[list[str]] = []
+        """The trainable parameters that FSDP reduces together, for each sharded module. Parents come first."""
+        for state in self._states:
+            own = [p for group in _parameter_groups(state) for p in group.fsdp_params if p.sharded_param.requires_grad]
+            self._trained |= {names[p]: p for p in own}
+            self.names_by_module.append([names[p] for p in own])
         self._frozen = {name: p for p, name in names.items() if name not in self._trained}
+        self._hooks: dict[Any, tuple[Callable[[Tensor], None], Callable[[Tensor], None] | None]] = {}
+        """For each parameter group: our all-reduce hook, and the user's."""
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The trainable DTensors, as the optimizer sees them."""
+        """The trainable DTensors, as the optimizer sees them. A backward pass usually reduces the last one first."""
         return {name: parameter.sharded_param for name, parameter in self._trained.items()}
 
-    def take_over(self, before_backward: Callable[[], None], after_last_backward: Callable[[], None]) -> None:
-        """FSDP now averages inside a replica only. `after_last_backward` runs where it would have done the rest.
+    def parameter(self, name: str) -> Any:
+        return self._trained[name].sharded_param
 
-        `before_backward` runs as the backward pass of each sharded module starts.
+    @property
+    def reduces_between_replicas(self) -> bool:
+        """Whether FSDP would do so in this backward pass. Its own switches for accumulating gradients turn that off."""
+        last = any(state._state_ctx.is_last_backward for state in self._states if state._is_root)
+        return last and any(group.all_reduce_grads for group in self._groups)
+
+    def take_over(
+        self, before_module: Callable[[], None], reduced: Callable[[int], None], after_backward_pass: Callable[[], None]
+    ) -> None:
+        """FSDP now averages inside a replica only.
+
+        Args:
+            before_module: Runs on the model's stream, as the backward pass of each sharded module starts.
+            reduced: Gets an index into `names_by_module` once FSDP has queued that module's reduce-scatter. It runs on
+                the stream on which FSDP then adds the result to `.grad`.
+            after_backward_pass: Runs once every `.grad` is complete.
         """
-        from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo
-
         for group, (info, post_forward) in zip(self._groups, self._infos, strict=True):
-            group.mesh_info = copy.copy(info)
-            group.mesh_info.__class__ = FSDPMeshInfo
+            group.mesh_info = _without_replicas(info)
             if post_forward == info:
                 group.post_forward_mesh_info = group.mesh_info
         due: list[bool] = []
@@ -87,12 +121,12 @@ class ShardedModel:
             if due:
                 due.clear()
                 self._check_unchanged()
-                after_last_backward()
+                after_backward_pass()
 
         def follow(state: Any, final_callback: Callable[[], None]) -> Callable[[], None]:
             def callback() -> None:
                 final_callback()
-                if state._state_ctx.is_last_backward and any(group.all_reduce_grads for group in self._groups):
+                if state._state_ctx.is_last_backward:
                     due.append(True)
                     # Queued, because a model may have several roots, each with a callback still to run.
                     after_backward(once)
@@ -100,19 +134,34 @@ class ShardedModel:
             return callback
 
         def precede(pre_backward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+            @torch.compiler.disable
             def hook(gradient: Tensor) -> Tensor:
-                before_backward()
+                before_module()
                 return pre_backward(gradient)
 
             return hook
 
-        for state in self._states:
+        def all_reduce_hook(index: int, users: Callable[[Tensor], None] | None, output: Tensor) -> None:
+            if not output.is_cpu:  # With no all-reduce of its own, FSDP frees it while this stream may still read it.
+                output.record_stream(torch.accelerator.current_stream(output.device))
+            if users is not None:
+                users(output)
+            reduced(index)
+
+        for index, (state, module) in enumerate(self._modules.items()):
             state._pre_backward = precede(state._pre_backward)
             state._root_post_backward_final_callback = follow(state, state._root_post_backward_final_callback)
+            for group in _parameter_groups(state):
+                ours = functools.partial(all_reduce_hook, index, group._all_reduce_hook)
+                self._hooks[group] = ours, group._all_reduce_hook
+                module.set_all_reduce_hook(ours)
 
     def give_back(self) -> None:
         for group, infos in zip(self._groups, self._infos, strict=True):
             group.mesh_info, group.post_forward_mesh_info = infos
+            ours, users = self._hooks.pop(group)
+            if group._all_reduce_hook is ours:
+                group._all_reduce_hook = users
         for state in self._states:
             del state._pre_backward, state._root_post_backward_final_callback
 
@@ -132,6 +181,31 @@ def _parameter_groups(state: Any) -> list[Any]:
         return state._fsdp_param_groups
     # Earlier releases of torch have one group at most.
     return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def _check_torch(states: list[Any]) -> None:
+    """An attribute that FSDP no longer reads would leave its all-reduce on, or ours off, without any error."""
+    missing = {name for state in states for name in _STATE_ATTRIBUTES if not hasattr(state, name)}
+    if all(hasattr(state, "_fsdp_param_groups") or hasattr(state, "_fsdp_param_group") for state in states):
+        groups = [group for state in states for group in _parameter_groups(state)]
+        missing |= {name for group in groups for name in _GROUP_ATTRIBUTES if not hasattr(group, name)}
+    else:
+        missing.add("_fsdp_param_groups")
+    if missing or torch.__version__ < _OLDEST_TORCH:
+        cause = f"its FSDP2 lacks {', '.join(sorted(missing))}" if missing else f"it needs {_OLDEST_TORCH} or later"
+        raise RuntimeError(
+            f"Compression of sharded models does not fit torch {torch.__version__}: {cause}. Install torch 2.13, "
+            "or a newer release of gradcomp-lightning."
+        )
+
+
+def _without_replicas(info: Any) -> Any:
+    """What FSDP knows of a mesh that only shards. No public switch ends its all-reduce and still fills `.grad`."""
+    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo
+
+    plain = FSDPMeshInfo(info.mesh, shard_mesh_dim=info.shard_mesh_dim)
+    vars(plain).update({name: getattr(info, name) for name in vars(plain)})
+    return plain
 
 
 def _check_divisor(group: Any) -> None:
