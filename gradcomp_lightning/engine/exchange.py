@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradcomp_lightning.engine.stats import Meter
 from gradcomp_lightning.engine.zero_rows import bitwise_or
-from gradcomp_lightning.methods.codec import Codec, CodecStep, Gathered, Message, Packed, Rounds, Summed
+from gradcomp_lightning.methods.codec import Codec, CodecStep, Gathered, Message, Packed, Rounds, Scattered, Summed
 from gradcomp_lightning.ops import Payload
 
 ANY_RANK = "any_rank"
@@ -82,6 +82,11 @@ class Exchange:
         yield from ()
         return {name: tensor[None] for name, tensor in payload.items()}
 
+    def scatter(self, rows: Payload) -> Task[Payload]:
+        """Send row i of each field to rank i, and return the rows that were sent to us."""
+        yield from ()
+        return rows
+
     def gather_status(self, status: Payload) -> Task[Payload]:
         """All-gather what the engine itself has to say of a step. Alone, that costs nothing.
 
@@ -114,6 +119,8 @@ class Exchange:
             reply = None
             if isinstance(message, Gathered):
                 reply = yield from self.gather(message.payload)
+            elif isinstance(message, Scattered):
+                reply = yield from self.scatter(message.payload)
             else:
                 parts = message if isinstance(message, list) else [message]
                 yield from together(
