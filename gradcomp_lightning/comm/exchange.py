@@ -1,5 +1,6 @@
 """The exchange over a link: all-reduce for sums, and for packed payloads all-gather or a compressed reduce-scatter."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -19,6 +20,8 @@ from gradcomp_lightning.ops import Payload, Wire, round_up
 _MOST_FLAG_BYTES = 2**14
 # About what one more collective costs per peer, in protocol headers and acknowledgements.
 _HEADER_BYTES = 512
+# A list of a shorter vector's entries is gathered, since its shards would be mostly headers.
+_SMALLEST_LISTED = 2**14
 # Gathering a sum's terms takes one hop, and sharding them two. That is worth this many more bytes.
 _MOST_EXTRA_BYTES = 4096
 # A larger sum is an all-reduce of its own, whose bandwidth matters more than its hop or two for each peer.
@@ -98,14 +101,24 @@ class LinkExchange(Exchange):
         rows = yield from self.link.all_gather_async(row)
         return unpack_rows(rows, payload)
 
+    def scatter(self, rows: Payload) -> Task[Payload]:
+        received = yield from self.link.all_to_all_async(pack_rows(rows))
+        return unpack_rows(received, rows)
+
+    @property
+    def _may_shard(self) -> bool:
+        return self.kind == "sharded" or (self.kind == "auto" and self.world_size > 2)
+
     def run(self, codec: Codec, step: CodecStep, state: Mapping[str, Tensor]) -> Task[None]:
+        if self._may_shard and codec.layout.size >= max(self.world_size, _SMALLEST_LISTED * (self.kind == "auto")):
+            step = dataclasses.replace(step, sharded=self.world_size > 1)
         yield from super().run(codec, step, state)
         if self._gathered_bytes > self._warn_above and self.world_size > 2:
             self._warn_above = math.inf
             announce(
                 f"Compression is sending more bytes than plain DDP would, because {self.world_size} payloads are "
-                "gathered whole. With exchange=auto, the default method, topk, quantization, signsgd, ternary, natural "
-                "and ef21 travel in shards, whose traffic stays flat.",
+                "gathered whole. With exchange=auto, the traffic of every built-in method stays flat, except for "
+                "signsgd with majority_vote.",
                 self.rank,
             )
 
@@ -132,7 +145,7 @@ class LinkExchange(Exchange):
 
     def _plan(self, wire: Wire) -> CompressedReduceScatter | None:
         """None if payloads of this format are gathered whole."""
-        if self.kind == "gather" or (self.kind == "auto" and self.world_size == 2):
+        if not self._may_shard:
             return None
         plan = plan_reduce_scatter(wire, self.rank, self.world_size)
         if plan is None or self.kind == "sharded":
@@ -147,11 +160,9 @@ class LinkExchange(Exchange):
         if plan is None:
             yield from super().average_packed(message)
             return
-        shards = plan.scatter(message.source, message.seed)
-        received = yield from self.link.all_to_all_async(pack_rows(shards))
-        shards = unpack_rows(received, shards)
+        shards = yield from self.scatter(plan.scatter(message.source, message.seed))
         mean = plan.reduce(shards, message.source.residual, message.seed)
-        del received, shards
+        del shards
         means = yield from self.gather(mean)
         if message.out is not None:
             plan.decode(means, message.out)

@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradcomp_lightning.ops import Layout, Payload, QuantizedWire, Source, TopKWire, Wire, mix_seed, round_up
+from gradcomp_lightning.methods.blocks import nearest_grid
+from gradcomp_lightning.ops import (
+    BinnedWire,
+    Layout,
+    Payload,
+    QuantizedWire,
+    Source,
+    TopKWire,
+    Wire,
+    mix_seed,
+    round_up,
+)
 from gradcomp_lightning.ops.grid import value_grid
 from gradcomp_lightning.ops.sparse import VALUE_BLOCK
 
@@ -59,16 +70,34 @@ class ShardedBlocks(ShardedFormat):
         layout, units = wire.layout, wire.layout.size // unit
         share = -(-units // ranks)
         self.span = slice(min(rank * share, units) * unit, min((rank + 1) * share, units) * unit)
-        self.whole, self.shard = wire, wire.resized(max(self.span.stop - self.span.start, unit))
+        self.whole, self.shard = wire, self._resized(wire, max(self.span.stop - self.span.start, unit))
         if pieces := _pieces(layout, self.span.start, self.span.stop):  # Padding must not count toward a scale.
             self.shard.layout = Layout([(size,) for _, size in pieces], layout.align, layout.device)
         self.widths = {name: (field.length or 0) // units * share for name, field in wire.fields().items()}
+
+    def _resized(self, wire: Wire, size: int) -> Wire:
+        return wire.resized(size)
 
     def split(self, payload: Payload) -> Payload:
         return {n: pad(t, (0, self.ranks * self.widths[n] - len(t))).view(self.ranks, -1) for n, t in payload.items()}
 
     def join(self, rows: Payload) -> Payload:
         return {name: rows[name].reshape(-1)[: field.length] for name, field in self.whole.fields().items()}
+
+
+class ShardedBins(ShardedBlocks):
+    """Every row has the sender's bin centres. It serves only the way to the owners."""
+
+    def __init__(self, wire: BinnedWire, rank: int, ranks: int) -> None:
+        self._num_bins = wire.num_bins
+        super().__init__(wire, wire.layout.align, rank, ranks)
+        self.widths["centres"] = wire.num_bins
+
+    def _resized(self, wire: Wire, size: int) -> Wire:
+        return BinnedWire(Layout([(size,)], wire.layout.align, wire.layout.device), self._num_bins)
+
+    def split(self, payload: Payload) -> Payload:
+        return super().split({**payload, "centres": payload["centres"].repeat(self.ranks)})
 
 
 class ShardedTopK(ShardedFormat):
@@ -167,6 +196,11 @@ def plan_reduce_scatter(wire: Wire, rank: int, ranks: int) -> CompressedReduceSc
             finer = QuantizedWire(wire.layout, wire.mean_grid)
             return CompressedReduceScatter(sharded, ShardedBlocks(finer, wire.unit, rank, ranks), sharded.span)
         return CompressedReduceScatter(sharded, sharded, sharded.span)
+    if isinstance(wire, BinnedWire):
+        # The means come back on an even grid, which all shards share, so that one op decodes them.
+        even = QuantizedWire(wire.layout, nearest_grid(wire.bits))
+        binned = ShardedBins(wire, rank, ranks)
+        return CompressedReduceScatter(binned, ShardedBlocks(even, wire.layout.align, rank, ranks), binned.span)
     if not isinstance(wire, TopKWire):
         return None
     bounds = [*(index * wire.layout.size // ranks // 16 * 16 for index in range(ranks)), wire.layout.size]

@@ -2,7 +2,7 @@
 
 from gradcomp_lightning.methods.base import CompressionMethod
 from gradcomp_lightning.methods.bimodal import BimodalQuant
-from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Gathered, Packed, Summed
+from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Gathered, Packed, Scattered, Summed
 from gradcomp_lightning.methods.ef21 import EF21
 from gradcomp_lightning.methods.layerwise import LayerwiseAdaptive
 from gradcomp_lightning.methods.natural import NaturalCompression
@@ -31,6 +31,7 @@ __all__ = [
     "PowerSGD",
     "Quantization",
     "RandomK",
+    "Scattered",
     "SignSGD",
     "Sketching",
     "Summed",

@@ -182,3 +182,18 @@ def sparse_momentum_limit(fraction: float) -> float:
 def kept_count(fraction: float, size: int) -> int:
     """Return ceil(fraction * size), unmoved by binary rounding (0.07 * 100 is a little over 7)."""
     return max(1, math.ceil(fraction * size * (1 - 1e-12)))
+
+
+def share_out(budget: int, sizes: Tensor, weights: Tensor) -> Tensor:
+    """Return whole counts from 1 to `sizes` that add up to `budget`, at densities as near `weights` as possible."""
+    room = (sizes - 1).double()
+    spare = budget - len(sizes)
+    weights = weights.double() / weights.max().clamp_min(1e-30) + 1e-9
+    ranked, order = weights.sort(descending=True, stable=True)
+    # If the j neediest layers are full, the rest get this level; the true level is the highest over all j.
+    full = room[order].cumsum(0) - room[order]
+    level = ((spare - full) / (ranked * room[order]).flip(0).cumsum(0).flip(0).clamp_min(1e-30)).max()
+    # Rounding the running total, in fixed point, keeps the sum exact.
+    shares = ((level * weights).clamp_max(1) * room * 2**20).long()
+    totals = (shares.cumsum(0) + 2**19) >> 20
+    return totals.diff(prepend=totals.new_zeros(1)) + 1

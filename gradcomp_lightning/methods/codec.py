@@ -146,8 +146,10 @@ def average_at(positions: Tensor, values: Tensor, step: CodecStep) -> Rounds:
 class Codec(ABC):
     """A codec turns each rank's flat gradient into the mean over the ranks, in one or more rounds of communication.
 
-    It starts no collective itself: `run` yields a `Summed`, `Gathered` or `Packed` message for each round, or a list
-    of the first and last kind that share a round. Building a codec must be cheap; `create_state` allocates.
+    It starts no collective itself: `run` yields a `Summed`, `Gathered`, `Scattered` or `Packed` message for each
+    round, or a list of the first and last kind that share a round.
+
+    Building a codec must be cheap; `create_state` allocates.
 
     Attributes:
         layout: Where each tensor lies in the flat buffers. A subclass must set it.

@@ -1,18 +1,31 @@
 """Top-k under one budget for the whole model."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcomp_lightning.methods.balance import with_balanced_rows
-from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
-from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Gathered, Rounds, Summed, WireCodec
+from gradcomp_lightning.methods.base import CompressionMethod, kept_count, share_out, sparse_momentum_limit
+from gradcomp_lightning.methods.codec import (
+    Codec,
+    CodecContext,
+    CodecStep,
+    Gathered,
+    Message,
+    Rounds,
+    Summed,
+    WireCodec,
+)
+from gradcomp_lightning.methods.interleaved import InterleavedShards, ListingCodec
 from gradcomp_lightning.methods.topk import TopK
 from gradcomp_lightning.ops import Field, Layout, Shape, TopKWire, accumulated
 from gradcomp_lightning.ops.primitives import norms
+from gradcomp_lightning.ops.selection import select_largest
 
 
 @dataclass(frozen=True)
@@ -57,22 +70,7 @@ class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
         return LayerwiseCodec(Layout(shapes, 1, context.device), self)
 
 
-def share_out(budget: int, sizes: Tensor, weights: Tensor) -> Tensor:
-    """Return whole counts from 1 to `sizes` that add up to `budget`, at densities as near `weights` as possible."""
-    room = (sizes - 1).double()
-    spare = budget - len(sizes)
-    weights = weights.double() / weights.max().clamp_min(1e-30) + 1e-9
-    ranked, order = weights.sort(descending=True, stable=True)
-    # If the j neediest layers are full, the rest get this level; the true level is the highest over all j.
-    full = room[order].cumsum(0) - room[order]
-    level = ((spare - full) / (ranked * room[order]).flip(0).cumsum(0).flip(0).clamp_min(1e-30)).max()
-    # Rounding the running total, in fixed point, keeps the sum exact.
-    shares = ((level * weights).clamp_max(1) * room * 2**20).long()
-    totals = (shares.cumsum(0) + 2**19) >> 20
-    return totals.diff(prepend=totals.new_zeros(1)) + 1
-
-
-class LayerwiseCodec(WireCodec):
+class LayerwiseCodec(ListingCodec, WireCodec):
     """One small round averages the layers' mean squares, from which all ranks derive the same shares of the budget."""
 
     wire: TopKWire
@@ -96,15 +94,30 @@ class LayerwiseCodec(WireCodec):
     def run(self, step: CodecStep) -> Rounds:
         return with_balanced_rows(self.layout, step, self._select)
 
+    def _shares(self, x: Tensor, budget: int) -> Generator[Message, Any, Tensor]:
+        if len(self.layout.sizes) == 1:
+            return torch.full_like(self._sizes, budget)
+        mean_squares = norms(x.split(self.layout.sizes)).square_().div_(self._sizes)
+        yield Summed("energies", mean_squares)
+        return share_out(budget, self._sizes, mean_squares.pow(self.sensitivity / 2))
+
     def _select(self, step: CodecStep) -> Rounds:
+        if shards := self.shards_for(step):
+            yield from self._select_for_shards(step, shards)
+            return
         with accumulated(step.source) as source:
-            counts = None
-            if len(self.layout.sizes) > 1:
-                mean_squares = norms(source.values.split(self.layout.sizes)).square_().div_(self._sizes)
-                yield Summed("energies", mean_squares)
-                counts = share_out(self.budget, self._sizes, mean_squares.pow(self.sensitivity / 2))
-            payload = self.wire.encode(source, counts=counts)
+            payload = self.wire.encode(source, counts=(yield from self._shares(source.values, self.budget)))
         del source
         gathered = yield Gathered(payload)
         if step.wants_result:
             self.wire.decode(gathered, step.out)
+
+    def _select_for_shards(self, step: CodecStep, shards: InterleavedShards) -> Rounds:
+        budget = max(math.ceil(self.budget * shards.listed_share), len(self.layout.sizes))
+        with accumulated(step.source) as source:
+            own = shards.take_own(source.values)
+            counts = yield from self._shares(source.values, budget)
+            chosen = select_largest(source, self.wire.chunks, counts, budget)
+        rounds = shards.average(chosen.positions, chosen.values, own, budget, step)
+        del source, chosen, own  # The rounds free them as early as they can.
+        yield from rounds

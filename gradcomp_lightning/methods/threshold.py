@@ -21,6 +21,7 @@ from gradcomp_lightning.methods.codec import (
     Summed,
     check_fields,
 )
+from gradcomp_lightning.methods.interleaved import SHARDED_BYTES, ListingCodec
 from gradcomp_lightning.ops import Field, Layout, Payload, Shape, ThresholdWire, accumulated
 from gradcomp_lightning.ops.primitives import norms
 
@@ -67,7 +68,7 @@ class Threshold(CompressionMethod, name="threshold"):
         return ThresholdCodec(Layout(shapes, 1, context.device), self.threshold)
 
 
-class ThresholdCodec(Codec):
+class ThresholdCodec(ListingCodec, Codec):
     """Ranks first tell each other how many entries pass. If a list of them would be no smaller, they go dense."""
 
     def __init__(self, layout: Layout, threshold: float | None) -> None:
@@ -79,11 +80,12 @@ class ThresholdCodec(Codec):
     def fields(self) -> dict[str, Field]:
         return {"total": Field(torch.int64, 1), **self.wire.fields()}
 
-    def _goes_dense(self, total: int) -> bool:
+    def _goes_dense(self, total: int, weight: float = 1.0) -> bool:
+        """`weight` is what a byte of a list costs on the link, against one of an all-reduce."""
         sparse_bytes = 0
         for dtype, length in self.wire.fields().values():
             sparse_bytes += dtype.itemsize * (total if length is None else length)
-        return sparse_bytes >= 4 * self.layout.size
+        return weight * sparse_bytes >= 4 * self.layout.size
 
     @cached_property
     def _levels(self) -> Tensor:
@@ -95,27 +97,38 @@ class ThresholdCodec(Codec):
         return with_balanced_rows(self.layout, step, self._select)
 
     def _select(self, step: CodecStep) -> Rounds:
+        # A threshold of zero loses nothing, and the way back from the shards would.
+        shards = self.shards_for(step) if self.threshold != 0 else None
         with accumulated(step.source) as source:
+            own = shards.take_own(source.values) if shards else None
             thresholds = self._levels
             if self.threshold is None:
                 thresholds = norms(source.values.split(self.layout.sizes)).mul_(thresholds)
+                thresholds = thresholds.div_(shards.listed_share**0.5) if shards else thresholds
             payload = self.wire.encode_above(source, thresholds)
         del source
 
         count = len(payload["values"])
         totals = yield Gathered({"total": step.number.new_full((1,), count)})
         longest = int(totals["total"].max())
-        if self._goes_dense(longest):
-            positions = self.wire.chunks.positions(payload["indices"], payload["counts"])
-            values = self.layout.zeros().index_copy_(0, positions, payload["values"])
+        if self._goes_dense(longest, SHARDED_BYTES / shards.listed_share if shards else max(step.ranks / 2, 1)):
+            values = self.layout.zeros()
+            if shards and own is not None:
+                shards.put_own(values, own)
+            values.index_copy_(0, self._positions(payload), payload["values"])
             yield Summed("values", values)
             step.out.copy_(values)
-            return
-        for name in ("indices", "values"):
-            payload[name] = pad(payload[name], (0, longest - count))
-        gathered = yield Gathered(payload)
-        if step.wants_result:
-            self.wire.decode(gathered, step.out)
+        elif shards and own is not None:
+            yield from shards.average(self._positions(payload), payload["values"], own, longest, step)
+        else:
+            for name in ("indices", "values"):
+                payload[name] = pad(payload[name], (0, longest - count))
+            gathered = yield Gathered(payload)
+            if step.wants_result:
+                self.wire.decode(gathered, step.out)
+
+    def _positions(self, payload: Payload) -> Tensor:
+        return self.wire.chunks.positions(payload["indices"], payload["counts"])
 
     def replay(self, step: CodecStep) -> Rounds:
         totals = yield Gathered({"total": step.number})

@@ -14,7 +14,8 @@ from tests.models import SHAPES, Probe, deliver, gradients_at, loss_at, mlp, res
 from tests.ranks import DEVICE, FINAL_CHECKS, assert_identical, on_ranks, through_file
 
 CUT = ["default", "topk:k=0.05", "topk:k=0.1,bits=4", "topk:k=0.0625,block_size=16,bits=2", "signsgd", "natural"]
-UNCUT = ["randomk", "threshold", "layerwise", "bimodal", "everynth", "none"]
+CUT += ["threshold", "layerwise", "bimodal"]
+UNCUT = ["randomk", "everynth", "none"]
 LAYOUTS = {
     "5 ranks": (5, {"exchange": "sharded"}),
     "2 machines of 2": (4, {"ranks_per_machine": 2}),
@@ -72,8 +73,9 @@ def test_replicas_agree_and_nothing_is_lost(ranks, settings):
         for spec in CUT + (UNCUT if ranks == 4 else []):
             ddp, _, sync = wrap(Probe(), config(spec, **settings))
             assert_nothing_lost(ddp, sync, range(3))
-        ddp, _, sync = wrap(Probe(), config("quantization", residual_dtype="bf16", **settings))
-        assert_nothing_lost(ddp, sync, range(3), tolerance=0.02)
+        for spec in ("quantization", "layerwise"):
+            ddp, _, sync = wrap(Probe(), config(spec, residual_dtype="bf16", **settings))
+            assert_nothing_lost(ddp, sync, range(3), tolerance=0.02 if spec == "quantization" else 0.05)
         # Fewer blocks than ranks, so some own no shard.
         ddp, _, sync = wrap(Probe([(200,)]), config("signsgd", **settings))
         assert_nothing_lost(ddp, sync, range(3), [(200,)])
@@ -84,7 +86,7 @@ def test_replicas_agree_and_nothing_is_lost(ranks, settings):
 @layouts
 def test_an_overflow_and_a_resume_leave_no_trace(ranks, settings):
     def run(rank):
-        for spec in ("default", "ef21"):
+        for spec in ("default", "ef21", "threshold", "layerwise"):
             parts = wrap(mlp(), config(spec, **settings), adam)
             train(*parts[:2], rank, [0])
             saved = through_file([part.state_dict() for part in parts])
