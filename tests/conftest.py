@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import gpu_ranks
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -12,6 +14,21 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Ranks on a GPU get the attributes that it sets, too."""
+    set_attribute = monkeypatch.setattr
+
+    def record(target, *arguments, **options):
+        set_attribute(target, *arguments, **options)
+        if not isinstance(target, str):
+            gpu_ranks.PATCHED.append((target, arguments[0]))
+
+    monkeypatch.setattr = record
+    yield monkeypatch
+    gpu_ranks.PATCHED.clear()
 
 
 @pytest.fixture

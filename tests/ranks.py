@@ -11,11 +11,11 @@ import traceback
 from datetime import timedelta
 from unittest import mock
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
 from gradcomp_lightning.tuning import measure
+from tests import gpu_ranks
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -28,11 +28,11 @@ def _rank_main(function, rank, ranks, folder, timeout):
     try:
         gpus = torch.cuda.device_count()
         if gpus:
-            torch.cuda.set_device(rank % gpus)
+            function = gpu_ranks.unpack(function, rank)
         store = dist.FileStore(f"{folder}/store", ranks)
         backend = "cpu:gloo,cuda:nccl" if gpus >= ranks else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout))
-        torch.save((cloudpickle.loads(function) if gpus else function)(rank), f"{folder}/{rank}")
+        torch.save(function(rank), f"{folder}/{rank}")
         for check in FINAL_CHECKS:
             check()
         dist.barrier()
@@ -46,11 +46,9 @@ def _rank_main(function, rank, ranks, folder, timeout):
 def _finished(function, ranks, timeout):
     """The folder with the results, and each rank's error: None if it had none."""
     torch.optim.SGD([torch.zeros(1)])  # Pay for torch's lazy imports once, before the fork.
-    spawn = DEVICE.type == "cuda"
-    context, function = (
-        multiprocessing.get_context("spawn" if spawn else "fork"),
-        cloudpickle.dumps(function) if spawn else function,
-    )
+    context = multiprocessing.get_context("fork")
+    if DEVICE.type == "cuda":
+        context, function = gpu_ranks.context(), gpu_ranks.pack(function)
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             context.Process(target=_rank_main, args=(function, r, ranks, folder, timeout)) for r in range(ranks)
@@ -67,7 +65,7 @@ def _finished(function, ranks, timeout):
 
 
 def on_ranks(function, ranks=2, timeout=60):
-    """What `function(rank)` returns on each rank. With a GPU, ranks are spawned and use NCCL if each has its own."""
+    """What `function(rank)` returns on each rank. With GPUs, the ranks use NCCL if each has its own."""
     with _finished(function, ranks, timeout) as (folder, errors):
         assert not any(errors), "\n".join(f"rank {rank}: {error}" for rank, error in enumerate(errors))
         return [torch.load(f"{folder}/{rank}", "cpu", weights_only=False) for rank in range(ranks)]
