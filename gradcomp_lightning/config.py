@@ -4,8 +4,10 @@ import contextlib
 import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
+
+import torch
 
 from gradcomp_lightning.methods import CompressionMethod, NoCompression, Quantization, SignSGD
 from gradcomp_lightning.needs import Need
@@ -53,6 +55,7 @@ class CompressionConfig(Settings):
         sync_delay: The steps for which a fragment's pseudo-gradients are on the link, from 0 to `local_steps`.
             None: a quarter of a round, at most 4, and more once the link has been measured to need it.
         coordinator: HOST:PORT of a `gradcomp coordinator`. This job is then one machine of an elastic run.
+        offload: Whether local steps keep the global weights and the residual in pinned host memory.
 
     Raises:
         ValueError: A value is out of range, or does not go with another.
@@ -83,6 +86,10 @@ class CompressionConfig(Settings):
     outer_optimizer: str = "auto"
     sync_delay: int | None = None
     coordinator: str | None = None
+    offload: bool = False
+
+    written: ClassVar[str] = ""
+    """The spec string that it was read from, if any. It is no setting, and `replace` drops it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", read_method(self.method))
@@ -124,12 +131,17 @@ class CompressionConfig(Settings):
     @classmethod
     def outer_settings(cls) -> list[str]:
         """The names of the fields that only local steps use."""
-        return [name for name in cls.field_names() if name.startswith("outer_")]
+        return [name for name in cls.field_names() if name.startswith("outer_") or name == "offload"]
 
     @property
     def may_take_local_steps(self) -> bool:
         """Whether it asks for local steps, or lets "auto" choose them."""
         return self.local_steps > 1 or self.auto
+
+    @property
+    def residual_type(self) -> torch.dtype:
+        """The dtype in which residuals are kept."""
+        return getattr(torch, self.residual_dtype)
 
     def method_for(self, name: str, need: Need = Need.NOTHING) -> CompressionMethod:
         """The method for the parameter `name`, whose optimizer has `need`."""
@@ -207,4 +219,7 @@ def resolve_config(config: ConfigLike = None) -> CompressionConfig:
         config = read_environment().get(COMPRESSION, "default")
     if isinstance(config, CompressionConfig):
         return config
-    return CompressionConfig.from_dict(config if isinstance(config, Mapping) else {"method": config})
+    resolved = CompressionConfig.from_dict(config if isinstance(config, Mapping) else {"method": config})
+    if isinstance(config, str):
+        object.__setattr__(resolved, "written", config.strip())
+    return resolved
