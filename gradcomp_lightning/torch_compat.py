@@ -81,7 +81,8 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
 
 def version_of(tensor: Tensor) -> int:
     """Autograd's count of the tensor's changes in place. A tensor that was made in inference mode has none."""
-    return 0 if tensor.is_inference() else tensor._version
+    of_shard = version_of(local_shard(tensor)) if is_dtensor(tensor) else 0  # It is counted apart.
+    return 0 if tensor.is_inference() else tensor._version + of_shard
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -99,6 +100,20 @@ def local_shard(tensor: Any) -> Tensor:
         return tensor
     with torch.no_grad():
         return tensor.to_local()
+
+
+def local_data(tensor: Tensor) -> Tensor:
+    """The entries that this rank holds. Like `.data`, it hides a write from a graph that is kept for another pass."""
+    return local_shard(tensor).data
+
+
+def sharded_like(shard: Tensor, whole: Any) -> Tensor:
+    """The inverse of `local_shard`: a DTensor that is laid out as `whole`, if that is one. It needs no other rank."""
+    if not is_dtensor(whole):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(shard, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride())
 
 
 def is_fsdp1_parameter(parameter: Tensor) -> bool:
@@ -151,10 +166,10 @@ def schedulers_inside(scheduler: object) -> list[Any]:
     return scheduler._schedulers if isinstance(scheduler, SequentialLR) else []
 
 
-def collectives_so_far() -> int:
-    """How many collectives this rank has started, in all process groups."""
+def collectives_so_far(but: dist.ProcessGroup | None = None) -> int:
+    """How many collectives this rank has started, in all process groups `but` one."""
     groups: Any = dist.distributed_c10d._world.pg_names
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    return sum(group._get_sequence_number_for_group() for group in groups if group is not but)
 
 
 def process_group_count() -> int:

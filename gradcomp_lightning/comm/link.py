@@ -2,7 +2,7 @@
 
 import atexit
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -56,6 +56,8 @@ class Link:
     """
 
     ever_opened = False
+    reserved_groups: Sequence[dist.ProcessGroup] = ()
+    """Those that `reserve_groups` has made for the slow part's outbox."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, meter: Meter | None = None) -> None:
         Link.ever_opened = True

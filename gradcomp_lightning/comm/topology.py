@@ -107,6 +107,16 @@ def widen(link: Link, batches: int) -> None:
         while len(copies) < batches:
             copies.append(_our_part(Link(slow.group, link.device), [list(range(slow.size))]))
         slow.outbox.groups = copies[:batches]
+    elif link.reserved_groups:
+        link.slow_part.outbox.groups = link.reserved_groups[:batches]
+
+
+def reserve_groups(link: Link, batches: int) -> None:
+    """Make the process groups for a later `widen` of a link over part of the world. The whole world must call it."""
+    slow = link.slow_part
+    link.reserved_groups = copies = _COPIES.setdefault(slow.group, [slow.group])
+    while len(copies) < batches:
+        copies.append(_our_part(Link(slow.group, link.device), [list(range(slow.size))]))
 
 
 def open_link(group: dist.ProcessGroup, device: torch.device, ranks_per_machine: int | None = None) -> Link:

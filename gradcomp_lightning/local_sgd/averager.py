@@ -1,7 +1,7 @@
 """Local SGD between its steps: showing one model, ending a round, and checkpoints."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from gradcomp_lightning.local_sgd.inner import Copies
 from gradcomp_lightning.local_sgd.rounds import Rounds
 from gradcomp_lightning.local_sgd.view import ModelView
 from gradcomp_lightning.local_sgd.writes import Write
-from gradcomp_lightning.torch_compat import tree_map_only
+from gradcomp_lightning.torch_compat import local_data, tree_map_only
 
 _STATE_VERSION = 2
 
@@ -84,11 +84,11 @@ class LocalSGD(Rounds):
     def _before_load(self, tensors: list[Tensor]) -> None:
         shared = self._shared_values(tensors)
         for name in self._names_of(tensors):
-            parameter = self.parameters[name]
-            if name not in self._displaced and parameter in shared and parameter.isfinite().all():
-                exported = self.model.checksum_of(shared[parameter].to(parameter))
-                local = parameter.detach().to("cpu", copy=True)
-                self._displaced[name] = _Displaced(local, self.model.histories[name].write, exported)
+            parameter, local = self.parameters[name], local_data(self.parameters[name])
+            if name not in self._displaced and parameter in shared and local.isfinite().all():
+                exported = self.model.checksum_of(shared[parameter].to(local))
+                write = self.model.histories[name].write
+                self._displaced[name] = _Displaced(local.to("cpu", copy=True), write, exported)
 
     def _note_written(self, tensors: list[Tensor]) -> None:
         names = self._names_of(tensors)
@@ -105,14 +105,24 @@ class LocalSGD(Rounds):
 
     def _undo_if_swapped_back(self, name: str, displaced: _Displaced) -> None:
         """The user's backup holds the global weights. Taken at its word, it would drop the unfinished round."""
-        parameter = self.parameters[name]
-        if self.model.checksum_of(parameter.data) != displaced.exported:
+        parameter, local = self.parameters[name], local_data(self.parameters[name])
+        if self.model.checksum_of(local) != displaced.exported:
             displaced.replaced = True
         elif displaced.replaced:
-            loaded = parameter.detach().clone()
-            parameter.data.copy_(self._displaced.pop(name).local)
+            loaded = local.clone()
+            local.copy_(self._displaced.pop(name).local)
             self.model.histories[name].write = displaced.write
             self.model.show_latest({parameter: loaded})
+
+    def show_through_shards(self, roots: Iterable[nn.Module], reshard: Callable[[nn.Module], None]) -> None:
+        """For a model that gathers its parameters from shards. See `ModelView.show_through_shards`."""
+        self._view.show_through_shards(roots, reshard)
+
+    @property
+    def shared_kinds(self) -> set[str]:
+        """The kinds of tensors in the saved state that are the same in all replicas, as a rule."""
+        outer = {kind for fragment in self.fragments for kind in fragment.outer_state}
+        return {"agreed", *outer.difference(self._outer.rank_state)}
 
     def editing(self) -> AbstractContextManager[None]:
         return self._view.editing()
@@ -128,15 +138,15 @@ class LocalSGD(Rounds):
             self.model.average_exactly(self._agreed_copies())
             self.model.average_exactly(self._others())
             self.buffer_sync.cancel()
-            self.link.broadcast_all(self.buffers())
-            self.model.keep_statistics()
+            if buffers := self.buffers():
+                self.link.broadcast_all(buffers)
+                self.model.keep_statistics()
             self.model.forget_latest()
             self._resumed = None
 
     def _others(self) -> dict[str, Tensor]:
-        return {
-            name: p.data for name, p in self.frozen().items() if p not in self.model.names and p.is_floating_point()
-        }
+        frozen = self.frozen().items()
+        return {name: local_data(p) for name, p in frozen if p not in self.model.names and p.is_floating_point()}
 
     def _agreed_copies(self) -> dict[str, Tensor]:
         """The optimizers' copies of the weights that all ranks have found."""
@@ -239,7 +249,7 @@ class LocalSGD(Rounds):
         require_version("This state of local steps", state.get("local", {}).get("version", 1), _STATE_VERSION)
         self._view.collect_edits()
         for tensor, value in self._shared_values(self.model.names).items():
-            tensor.data.copy_(value)
+            local_data(tensor).copy_(value)
         self._displaced.clear()
         self._consolidated_at = -1
         self._probe.updates.clear()

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradcomp_lightning.torch_compat import local_shard
+
 # The newest gradient gets this many times its own weight in the update, and at most this share.
 _GAIN, _LARGEST_SHARE = 2.5, 0.25
 
@@ -58,8 +60,9 @@ class MomentumDamper:
                 continue
             ours = (p for p in group["params"] if p in self._parameters and p.grad is not None)
             if ready := [p for p in ours if kind in optimizer.state.get(p, ())]:
-                averages = [optimizer.state[parameter][kind] for parameter in ready]
-                shifts.append(_Shift(averages, [p.grad for p in ready], (1 - damped / old) * (1 - old**steps)))
+                averages = [local_shard(optimizer.state[parameter][kind]) for parameter in ready]
+                gradients = [local_shard(parameter.grad) for parameter in ready]
+                shifts.append(_Shift(averages, gradients, (1 - damped / old) * (1 - old**steps)))
                 torch._foreach_lerp_(*shifts[-1])
 
     @torch.no_grad()

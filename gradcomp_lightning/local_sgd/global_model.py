@@ -18,7 +18,7 @@ from gradcomp_lightning.engine.fingerprints import checksums
 from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
 from gradcomp_lightning.local_sgd.inner import Copies
 from gradcomp_lightning.local_sgd.writes import Fingerprint, Write, WriteDetector
-from gradcomp_lightning.torch_compat import is_norm_layer, version_of
+from gradcomp_lightning.torch_compat import is_norm_layer, local_data, version_of
 
 # A constraint that has changed nothing for this many rounds is taken to have ended.
 _CONSTRAINT_ROUNDS = 4
@@ -56,6 +56,8 @@ class History:
 class GlobalModel:
     """The weights that all ranks share, in at least fp32.
 
+    Of a sharded parameter it has only this rank's shard, which it treats as a tensor of its own.
+
     Args:
         module: The model.
         parameters: Its local weights, by name.
@@ -68,7 +70,7 @@ class GlobalModel:
         self.parameters = parameters
         self.names = {parameter: name for name, parameter in parameters.items()}
         self.weights = {
-            name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+            name: local_data(p).to(torch.promote_types(p.dtype, torch.float32), copy=True)
             for name, p in parameters.items()
         }
         self.histories = {name: History() for name in parameters}
@@ -89,7 +91,7 @@ class GlobalModel:
 
     def copy_local_to_global(self, names: Iterable[str]) -> None:
         for name in names:
-            self.weights[name].copy_(self.parameters[name].detach())
+            self.weights[name].copy_(local_data(self.parameters[name]))
 
     def rounded(self, name: str) -> Tensor:
         """The global weights as a half-precision parameter holds them. The rounding is no change that a rank made."""
@@ -97,8 +99,7 @@ class GlobalModel:
 
     def local(self, name: str) -> Tensor:
         """The local weights with any correction that waits."""
-        # Through .data, because a graph that is kept for another backward pass checks the parameters' versions.
-        local = self.parameters[name].data
+        local = local_data(self.parameters[name])
         return local + self.corrections[name] if name in self.corrections else local
 
     def correct(self, name: str, correction: Tensor) -> None:
@@ -111,13 +112,13 @@ class GlobalModel:
         if not due:
             return
         found = copies()
-        torch._foreach_add_([self.parameters[name].data for name in due], list(due.values()))
+        torch._foreach_add_([local_data(self.parameters[name]) for name in due], list(due.values()))
         for name, correction in due.items():
             for copy in found.get(name, ()):
                 copy.add_(correction.to(copy.device))
 
     def set_local(self, name: str, value: Tensor, copies: Copies) -> None:
-        local = self.parameters[name].data
+        local = local_data(self.parameters[name])
         for copy in copies.get(name, ()):
             copy.add_(value.to(local).to(copy) - local.to(copy))
         local.copy_(value)
@@ -169,7 +170,7 @@ class GlobalModel:
             if not differs:
                 continue
             weight = self.weights[name]
-            pseudo_grad = self.rounded(name) - self.parameters[name].data.to(weight.device)
+            pseudo_grad = self.rounded(name) - local_data(self.parameters[name]).to(weight.device)
             # Ranks that prune by their local weights choose other entries. A mean would be less sparse than any.
             zeros = pack_flags((weight == 0).flatten())
             self.link.mean_all([weight])
@@ -221,7 +222,7 @@ class GlobalModel:
 
     def show_latest(self, values: Mapping[Tensor, Tensor]) -> None:
         """Until the next step or write, evaluation and `state_dict()` see these values."""
-        sums = checksums((tensor.data for tensor in values), self.link.device).tolist()
+        sums = checksums(map(local_data, values), self.link.device).tolist()
         self._latest.update(zip(values, zip(values.values(), sums, strict=True), strict=True))
 
     def forget_latest(self, tensors: Iterable[Tensor] | None = None) -> None:
@@ -233,7 +234,7 @@ class GlobalModel:
         if not self.replicas_diverged:
             return {}
         latest = [tensor for tensor in tensors if tensor in self._latest]
-        sums = checksums((tensor.data for tensor in latest), self.link.device).tolist()
+        sums = checksums(map(local_data, latest), self.link.device).tolist()
         values = {t: self._latest[t][0] for t, now in zip(latest, sums, strict=True) if now == self._latest[t][1]}
         others = [tensor for tensor in tensors if tensor not in self._latest]
         names = list(dict.fromkeys(self.names[tensor] for tensor in others if tensor in self.names))
@@ -260,7 +261,7 @@ class GlobalModel:
             state[name] = kinds = {"history": history.to_tensor()}
             if not self.replicas_diverged:
                 continue
-            kinds["own"] = parameter.detach()
+            kinds["own"] = local = local_data(parameter)
             if name in writes:  # The user may still undo it.
                 kinds["checksum"], kinds["sample"] = self.detector.fingerprints[name]
             if name in self.corrections:
@@ -268,7 +269,7 @@ class GlobalModel:
             if shared.get(parameter) is not weight or parameter.dtype != weight.dtype or history.replaced:
                 kinds["agreed"] = weight
             if parameter in shared and (parameter in self._latest or not history.replaced):
-                kinds["exported"] = torch.tensor([self.checksum_of(shared[parameter].to(parameter))], device="cpu")
+                kinds["exported"] = torch.tensor([self.checksum_of(shared[parameter].to(local))], device="cpu")
         return state
 
     def resume(self, saved: SavedWeights, names: Collection[str]) -> None:
@@ -281,15 +282,15 @@ class GlobalModel:
             self.corrections.pop(name, None)
             if "own" not in kinds:
                 continue
-            self.replicas_diverged = True
-            is_other = "exported" in kinds and int(kinds["exported"]) != self.checksum_of(parameter.data)
-            if is_other or kinds["own"].shape != parameter.shape:
+            self.replicas_diverged, local = True, local_data(parameter)
+            is_other = "exported" in kinds and int(kinds["exported"]) != self.checksum_of(local)
+            if is_other or kinds["own"].shape != local.shape:
                 history.write = Write.LARGE
                 continue
             if "agreed" in kinds:
-                latest[parameter] = parameter.detach().clone()
+                latest[parameter] = local.clone()
                 self.weights[name].copy_(kinds["agreed"])
-            parameter.data.copy_(kinds["own"])
+            local.copy_(kinds["own"])
             if "correction" in kinds:
                 self.corrections[name] = kinds["correction"].to(self.link.device, copy=True)
             if "checksum" in kinds:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.engine.fingerprints import sample
 from gradcomp_lightning.needs import Need, needs_of
 from gradcomp_lightning.optimizer_hooks import parameters_of
-from gradcomp_lightning.torch_compat import tree_leaves
+from gradcomp_lightning.torch_compat import local_data, local_shard, tree_leaves
 
 Copies = Mapping[str, list[Tensor]]
 _SAMPLED = 64
@@ -33,11 +33,22 @@ def decay_factor(group: Mapping[str, Any]) -> float:
 
 
 def _is_plain(value: object) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.is_floating_point() and not value.is_sparse  # type: ignore[attr-defined]
+    """Whether it is a dense tensor of real numbers, or is sharded into such."""
+    if not isinstance(value, Tensor):
+        return False
+    return type(local_shard(value)) in (Tensor, nn.Parameter) and value.is_floating_point() and not value.is_sparse
+
+
+def _same_shape(first: Tensor, second: Tensor) -> bool:
+    return local_shard(first).shape == local_shard(second).shape
+
+
+def _address(tensor: Tensor) -> int:
+    return local_shard(tensor).data_ptr()
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return sample(tensor.data, _SAMPLED).to("cpu", torch.float32)
+    return sample(local_data(tensor), _SAMPLED).to("cpu", torch.float32)
 
 
 def _attributes(optimizer: Optimizer) -> Iterator[Any]:
@@ -101,7 +112,7 @@ class InnerOptimizers:
         found = defaultdict(list)
         for optimizer in list(self._known):
             for parameter, copy in (*self._copies_in_state(optimizer), *self._loose_copies(optimizer)):
-                found[self._names[parameter]].append(copy.data)
+                found[self._names[parameter]].append(local_data(copy))
         return {name: list({copy.data_ptr(): copy for copy in copies}.values()) for name, copies in found.items()}
 
     def _copies_in_state(self, optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
@@ -109,7 +120,7 @@ class InnerOptimizers:
         for parameter, state in getattr(optimizer, "state", {}).items():
             if parameter in self._names and isinstance(state, Mapping):
                 for kind, value in state.items():
-                    if kind not in others and _is_plain(value) and value.shape == parameter.shape:
+                    if kind not in others and _is_plain(value) and _same_shape(value, parameter):
                         kinds[kind].append((parameter, value))
         for kind, pairs in kinds.items():
             if str(kind) not in self.copy_kinds:
@@ -121,20 +132,20 @@ class InnerOptimizers:
                 elif weights.any():
                     others.add(kind)
             if str(kind) in self.copy_kinds:
-                yield from (pair for pair in pairs if pair[0].data_ptr() != pair[1].data_ptr())
+                yield from (pair for pair in pairs if _address(pair[0]) != _address(pair[1]))
 
     def _loose_copies(self, optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
         parameters = [parameter for parameter in parameters_of(optimizer) if parameter in self._names]
         others = [each for each in _attributes(optimizer) if _is_plain(each) and each.ndim and each not in self._names]
         if not others:
             return
-        taken = {parameter.data_ptr() for parameter in (*self._names, *parameters_of(optimizer))}
+        taken = set(map(_address, (*self._names, *parameters_of(optimizer))))
         by_shape: dict[torch.Size, dict[Tensor, Tensor]] = defaultdict(dict)
         for tensor in others:
-            if tensor.data_ptr() not in taken:
-                by_shape[tensor.shape][tensor] = _sample(tensor)
+            if _address(tensor) not in taken:
+                by_shape[local_shard(tensor).shape][tensor] = _sample(tensor)
         for parameter in parameters:
-            if candidates := by_shape.get(parameter.shape):
+            if candidates := by_shape.get(local_shard(parameter).shape):
                 weights = _sample(parameter)
                 rounded = torch.stack(list(candidates.values())).to(parameter.dtype).float()
                 distances = (rounded - weights).norm(dim=1)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.engine.fingerprints import sample
 from gradcomp_lightning.local_sgd.inner import InnerOptimizers
 from gradcomp_lightning.optimizer_hooks import steps_under_way
+from gradcomp_lightning.torch_compat import local_data
 
 _UPDATES, _SAMPLED, _SHRINK = 2, 1024, 1 / 8
 # A change counts as lost if this share of it is gone, and chance is this many standard deviations away.
@@ -75,7 +76,7 @@ class UpdateProbe:
             self.fault = self.fault or f"{type(optimizer).__name__} makes several backward passes in one step"
 
     def _entries(self, name: str) -> Tensor:
-        return sample(self._inner.parameters[name].data, _SAMPLED)
+        return sample(local_data(self._inner.parameters[name]), _SAMPLED)
 
     @torch.no_grad()
     def mark(self, names: Iterable[str], attempt: int) -> None:

@@ -10,15 +10,28 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.optimizer_hooks import parameters_of
-from gradcomp_lightning.torch_compat import persistent_buffers, tree_map_only
+from gradcomp_lightning.torch_compat import is_dtensor, local_data, persistent_buffers, sharded_like, tree_map_only
 
 
 def _copy(state: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+    return tree_map_only(Tensor, lambda tensor: local_data(tensor).to("cpu", copy=True), state)
 
 
 def _signature(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__name__} of {[parameter.numel() for parameter in parameters_of(optimizer)]}"
+
+
+def _sharded_as_now(saved: Mapping[int, Any], optimizer: Optimizer) -> dict[int, Any]:
+    """Each saved shard as a part of the tensor that it replaces, or else of one like its parameter."""
+    state = dict(saved)
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        if index in saved and is_dtensor(parameter):
+            state[index], now = dict(saved[index]), optimizer.state.get(parameter, {})
+            for kind, value in saved[index].items():
+                whole = now.get(kind, parameter)
+                if isinstance(value, Tensor) and is_dtensor(whole) and value.shape == local_data(whole).shape:
+                    state[index][kind] = sharded_like(value.to(whole.device), whole)
+    return state
 
 
 class RankState:
@@ -52,7 +65,7 @@ class RankState:
         saved = waiting.pop(key, None)  # Out of the way, since loading calls this again.
         if saved:
             if saved["signature"] == _signature(optimizer):
-                optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": _sharded_as_now(saved["state"], optimizer)})
             waiting[key] = saved
 
     @torch.no_grad()
@@ -65,8 +78,8 @@ class RankState:
             scaler.load_state_dict(scaler_state)
         buffers = self._waiting.pop("buffers", {})
         for name, buffer in persistent_buffers(self._module).items():
-            if name in buffers and buffers[name].shape == buffer.shape:
-                buffer.copy_(buffers[name])
+            if name in buffers and buffers[name].shape == local_data(buffer).shape:
+                local_data(buffer).copy_(buffers[name])
         optimizers = self._waiting.get("optimizers", {})
         for index, optimizer in enumerate(self._optimizers):
             self.load_into(optimizer)

@@ -33,11 +33,12 @@ from gradcomp_lightning.local_sgd.writes import Write
 from gradcomp_lightning.methods import CompressionMethod, NoCompression, Quantization
 from gradcomp_lightning.ops import primitives
 from gradcomp_lightning.ops.whitening import is_matrix
+from gradcomp_lightning.torch_compat import local_shard
 
 _MOST_FRAGMENTS = 6
 _LONGEST_DELAY = 4
 # Each batch that is under way takes a communicator, and NCCL's hold device memory.
-_MOST_BATCHES = 3
+MOST_BATCHES = 3
 # The local steps after which the probe tests a loop in which we know of no optimizer.
 _LOOP_PROBES = (1, 2)
 # A pseudo-gradient that weight decay explains up to this share of the weight is rounding.
@@ -97,7 +98,8 @@ class Fragment:
         if self._transaction is None:
             learnt = self._learnt()
             replaced = [history.replaced and not history.cancelled for history in self._histories]
-            self._masks.examine(self._model.parameters, itertools.compress(self.names, replaced))
+            shards = {name: local_shard(self._model.parameters[name]) for name in self.names}
+            self._masks.examine(shards, itertools.compress(self.names, replaced))
             self._masks.observe(dict(zip(self.names, learnt, strict=True)))
             self._means, extra = self._outer.before_compression(learnt, self.outer_state)
             if self._scale != 1:
@@ -306,8 +308,8 @@ class Rounds(Averager):
 
     Args:
         module: The model.
-        parameters: The local weights, by name.
-        link: To the other replicas.
+        parameters: The local weights, by name. Of a sharded one, this rank takes care of its own shard.
+        link: To the ranks that hold the same weights, or the same shards, in the other replicas.
         config: One with `local_steps` above 1.
     """
 
@@ -323,16 +325,19 @@ class Rounds(Averager):
         self._probe = UpdateProbe(self._inner, seed=link.rank)
         self._ran_forward = False
         """False in a pass that a rank only stands in for, having run out of inputs."""
-        infos = [TensorInfo(name, tuple(weight.shape), weight.dtype) for name, weight in self.model.weights.items()]
+        # By whole shapes, so that the fragments and the output layer are the same however the model is sharded.
+        weights = self.model.weights
+        infos = [TensorInfo(name, tuple(parameters[name].shape), weight.dtype) for name, weight in weights.items()]
         whole_model = any(config.method_for(name).whole_model for name in parameters)
         runs = split_into_fragments(infos, 1 if whole_model else fragment_count(period))
         without_warmup, scratch = dataclasses.replace(config, warmup_steps=0), Scratch(link.device)
-        outer.output_layer = next(filter(is_matrix, reversed(self.model.weights.values())), None)
+        outer.output_layer = next((weights[name] for name in reversed(weights) if is_matrix(parameters[name])), None)
         outer.ranks = link.size
         self.fragments = []
         for run in runs:
             exchange = self._exchange_for(info.name for info in run)
-            engine = Engine(run, without_warmup, link.device, exchange, scratch=scratch, max_decay=outer.max_decay)
+            own = [info._replace(shape=tuple(weights[info.name].shape)) for info in run]
+            engine = Engine(own, without_warmup, link.device, exchange, scratch=scratch, max_decay=outer.max_decay)
             self.fragments.append(Fragment(engine, self.model, outer))
         self._fragment_of = {name: fragment for fragment in self.fragments for name in fragment.names}
         self._phases = [(index + 1) * period // len(runs) % period for index in range(len(runs))]
@@ -432,7 +437,7 @@ class Rounds(Averager):
     def _send_batch(self) -> None:
         """All that this step has queued leaves in one collective. If a hop takes several steps, batches overlap."""
         if hops := max(engine.hops for engine in self.engines):
-            batches = min(math.ceil(self.delay // hops * len(self.fragments) / self.config.local_steps), _MOST_BATCHES)
+            batches = min(math.ceil(self.delay // hops * len(self.fragments) / self.config.local_steps), MOST_BATCHES)
             if batches > len(self.link.slow_part.outbox.groups):
                 widen(self.link, batches)
         self.link.flush()

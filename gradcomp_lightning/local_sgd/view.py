@@ -1,23 +1,24 @@
 """Under local steps the replicas differ. These hooks show evaluation and `state_dict()` the shared model instead."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from gradcomp_lightning.torch_compat import transient, uncompiled, version_of
+from gradcomp_lightning.torch_compat import is_dtensor, local_data, sharded_like, transient, uncompiled, version_of
 
 
-def _in_evaluation(action: Callable[[], object]) -> Callable[..., None]:
+def _in_evaluation(action: Callable[[nn.Module], object]) -> Callable[..., None]:
     """A forward hook whose condition can be traced, so that it does not break a compiled training graph."""
     untraced = torch.compiler.disable(action)
 
     def hook(module: nn.Module, *_: object) -> None:
         if not module.training and not torch.is_grad_enabled():
-            untraced()
+            untraced(module)
 
     return hook
 
@@ -51,13 +52,11 @@ class ModelView:
         self._exported: dict[Tensor, tuple[Tensor, int]] = {}
         """What the latest state dicts hold in place of each tensor, with its version."""
         self._hidden: dict[Tensor, Tensor] = {}
-        """While the shared model is in place: the local memory of each tensor."""
+        """While the shared model is in place: the local memory of each tensor, or a copy of its local shard."""
+        self._reshard: Callable[[nn.Module], None] = lambda _: None
         self._depth = 0
         self._incoming: dict[nn.Module, list[Tensor]] = {}
-        handles = [
-            module.register_forward_pre_hook(_in_evaluation(self._show), prepend=True),
-            module.register_forward_hook(_in_evaluation(self._hide), always_call=True),
-        ]
+        handles = self._hook_evaluation(module)
         # On every owner of a tensor, because people also export and load parts of a model.
         for owner in filter(_tensors_of, uncompiled(module).modules()):
             handles += [
@@ -67,41 +66,69 @@ class ModelView:
             ]
         self._handles = list(map(transient, handles))
 
+    def _hook_evaluation(self, module: nn.Module) -> list[RemovableHandle]:
+        return [
+            module.register_forward_pre_hook(_in_evaluation(self._show), prepend=True),
+            module.register_forward_hook(_in_evaluation(self._hide), always_call=True),
+        ]
+
+    def show_through_shards(self, roots: Iterable[nn.Module], reshard: Callable[[nn.Module], None]) -> None:
+        """Serve a model that gathers its parameters from shards.
+
+        Args:
+            roots: The outermost modules that gather. Calling one of them counts as calling the model.
+            reshard: Makes a module drop what it has gathered. It is called whatever the shards hold, so that the
+                ranks of a replica go on gathering together.
+        """
+        self._reshard = reshard
+        for root in roots:
+            if root is not self._module:
+                self._handles += map(transient, self._hook_evaluation(root))
+
     @property
     def showing(self) -> bool:
         return self._depth > 0
 
-    def _all_tensors(self) -> list[Tensor]:
-        return [*self._module.parameters(), *self._module.buffers()]
-
-    def _show(self, copy: bool = False) -> Mapping[Tensor, Tensor]:
+    def _shared_in(self, module: nn.Module) -> Mapping[Tensor, Tensor]:
+        self._reshard(module)
         self.collect_edits()
-        shared = {} if self.showing else self._shared(self._all_tensors())
+        return {} if self.showing else self._shared([*module.parameters(), *module.buffers()])
+
+    def _show(self, module: nn.Module, copy: bool = False) -> Mapping[Tensor, Tensor]:
+        shared = self._shared_in(module)
         self._depth += 1
         with torch.inference_mode(False):
             for tensor, value in shared.items():
-                self._hidden[tensor] = tensor.data
-                tensor.data = value.to(tensor, copy=copy)
+                if is_dtensor(tensor):  # Its module gathers from this very memory.
+                    self._hidden[tensor] = local_data(tensor).clone()
+                    local_data(tensor).copy_(value)
+                else:
+                    self._hidden[tensor] = tensor.data
+                    tensor.data = value.to(tensor, copy=copy)
         return shared
 
-    def _hide(self) -> None:
+    def _hide(self, module: nn.Module) -> None:
+        self._reshard(module)
         self._depth = max(self._depth - 1, 0)
         with torch.inference_mode(False):
             while self._hidden and not self.showing:
                 tensor, local = self._hidden.popitem()
-                tensor.data = local
+                if is_dtensor(tensor):
+                    local_data(tensor).copy_(local)
+                else:
+                    tensor.data = local
 
     @contextmanager
     def editing(self) -> Iterator[None]:
         """The parameters and buffers are the shared ones in this block, and those that it changes stay changed."""
-        shared = self._show(copy=True)
+        shared = self._show(self._module, copy=True)
         try:
             yield
         finally:
-            written = [tensor for tensor, value in shared.items() if not torch.equal(tensor.data, value.to(tensor))]
+            written = [t for t, value in shared.items() if not torch.equal(local_data(t), value.to(local_data(t)))]
             for tensor in written:
-                self._hidden[tensor].copy_(tensor.data)
-            self._hide()
+                self._hidden[tensor].copy_(local_data(tensor))
+            self._hide(self._module)
             self._on_write(written)
 
     def _export(self, owner: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
@@ -114,7 +141,7 @@ class ModelView:
         shared = self._shared(tensors.values())
         for key, tensor in tensors.items():
             if tensor in shared:
-                state[key] = shared[tensor].to(tensor)
+                state[key] = sharded_like(shared[tensor].to(local_data(tensor)), tensor)
                 self._exported[tensor] = state[key], version_of(state[key])
 
     def collect_edits(self, tensors: Collection[Tensor] | None = None) -> None:
@@ -123,7 +150,7 @@ class ModelView:
         for tensor in list(self._exported) if tensors is None else tensors:
             value, version = self._exported.pop(tensor, (tensor, version_of(tensor)))
             if version_of(value) != version:
-                tensor.data.copy_(value)
+                local_data(tensor).copy_(local_data(value))
                 edited.append(tensor)
         if edited:
             self._on_write(edited)
@@ -142,8 +169,7 @@ class ModelView:
 
     def remove(self) -> None:
         """Take the hooks off, and leave the shared model in place."""
-        self.collect_edits()
-        for tensor, value in self._shared(self._all_tensors()).items():
-            tensor.data.copy_(value)
+        for tensor, value in self._shared_in(self._module).items():
+            local_data(tensor).copy_(value)
         for handle in self._handles:
             handle.remove()

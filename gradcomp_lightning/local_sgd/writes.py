@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradcomp_lightning.engine.device import HostCopy
 from gradcomp_lightning.engine.fingerprints import sample, words
-from gradcomp_lightning.torch_compat import version_of
+from gradcomp_lightning.torch_compat import local_data, version_of
 
 # A checksum of all entries tells whether a parameter was written, and this many tell by how much.
 _SAMPLED = 64
@@ -90,10 +90,10 @@ class WriteDetector:
 
     def _views_of(self, name: str) -> tuple[Tensor, Tensor]:
         """Making the views costs a small parameter more than reading it, so they are kept while its memory stays."""
-        parameter = self._parameters[name]
+        local = local_data(self._parameters[name])
         views = self._views.get(name)
-        if views is None or not views[0].data_ptr() == views[1].data_ptr() == parameter.data_ptr():
-            views = self._views[name] = words(parameter.data), sample(parameter.data, _SAMPLED)
+        if views is None or not views[0].data_ptr() == views[1].data_ptr() == local.data_ptr():
+            views = self._views[name] = words(local), sample(local, _SAMPLED)
         return views
 
     def watch(self) -> None:

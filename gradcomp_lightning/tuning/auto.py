@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,7 +17,7 @@ from gradcomp_lightning.engine import TensorInfo
 from gradcomp_lightning.local_sgd.inner import InnerOptimizers
 from gradcomp_lightning.local_sgd.probe import UpdateProbe
 from gradcomp_lightning.local_sgd.rounds import Rounds, shortest_delay
-from gradcomp_lightning.torch_compat import collectives_so_far
+from gradcomp_lightning.torch_compat import collectives_so_far, local_shard
 from gradcomp_lightning.tuning.cost_model import (
     AUTO_CHOICES,
     Cost,
@@ -67,14 +68,21 @@ def _name_slow_rank(timing: Timing) -> str:
 
 
 class AutoTuner:
-    """Its driver calls `before_forward`, does its work for a backward pass in `timing`, and then calls `after_pass`."""
+    """Its driver calls `before_forward`, does its work for a backward pass in `timing`, and then calls `after_pass`.
 
-    def __init__(self, parameters: Mapping[str, Tensor], link: Link, requested: CompressionConfig) -> None:
+    The `shards` of a replica measure together, and all do what the first one decides, whose shards are the largest.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], link: Link, requested: CompressionConfig, shards: Link | None = None
+    ) -> None:
         self.predicted_step_seconds: float | None = None
         self._may_delay = requested.sync_delay is None
-        self._infos = [TensorInfo(name, tuple(p.shape), p.dtype) for name, p in parameters.items()]
-        self._nbytes = sum(parameter.nbytes for parameter in parameters.values())
-        self._link = link
+        self._infos = [TensorInfo(name, tuple(local_shard(p).shape), p.dtype) for name, p in parameters.items()]
+        self._nbytes = sum(local_shard(parameter).nbytes for parameter in parameters.values())
+        self._link, self._shards = link, shards
+        self._rank = link.rank + (shards.rank if shards else 0)
+        """It is 0 on the one rank that writes to the log."""
         self._passes = 0
         self._timer: StepTimer | None = None
         # The same seed on all ranks keeps the replicas equal.
@@ -95,14 +103,23 @@ class AutoTuner:
             # An optimizer that communicates would spread the probe's changes, so the first update only listens.
             if self._seen_update and self._probe.fault is None:
                 self._probe.before_update(optimizer)
-            self._collectives.setdefault(id(optimizer), collectives_so_far())
+            self._collectives.setdefault(id(optimizer), self._count_collectives())
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._probe.after_update(optimizer)
         before = self._collectives.pop(id(optimizer), None)
-        if before is not None and before != collectives_so_far():
+        if before is not None and before != self._count_collectives():
             self._probe.fault = "the optimizer communicates in its step"
         self._seen_update |= not self._collectives
+
+    def _count_collectives(self) -> int:
+        """Those inside a replica do local steps no harm."""
+        return collectives_so_far(but=self._shards.group if self._shards else None)
+
+    def _as_on_first_shard(self, *values: int) -> list[int]:
+        if self._shards is None:
+            return list(values)
+        return self._shards.broadcast(torch.tensor(values, device=self._link.device)).tolist()
 
     def timing(self, first: bool, last: bool, nbytes: int) -> AbstractContextManager[None]:
         """The arguments are those of `StepTimer.timing`."""
@@ -116,26 +133,29 @@ class AutoTuner:
             return self._adopt("none", "A single rank has no link to wait for.", config) if config.auto else config
         first, last = _CHOICE_WINDOW if config.auto else _REPORT_WINDOW
         if self._passes == first:
-            self._timer = self._timer or StepTimer(self._link)
+            self._timer = self._timer or StepTimer(self._link, self._shards)
         self._choosing = config.auto and self._passes < last
         if self._timer is None or self._passes < last:
             return config
         fp32_bytes = 4 * sum(math.prod(info.shape) for info in self._infos)
-        timing = self._timer.measure(self._nbytes, fp32_bytes, thorough=config.auto)
+        nbytes, fp32_bytes = self._as_on_first_shard(self._nbytes, fp32_bytes)
+        timing = self._timer.measure(nbytes, fp32_bytes, thorough=config.auto)
         self._timer = None
         if timing.fastest < _SLOW * timing.job.compute - _NOISE:
-            announce(_name_slow_rank(timing), self._link.rank)
+            announce(_name_slow_rank(timing), self._rank)
         if config.auto:
             return self._choose(timing, averager)
-        announce(_report(timing), self._link.rank)
+        announce(_report(timing), self._rank)
         self._fit_overlap(timing, averager)
         return averager.config
 
     def _fit_overlap(self, timing: Timing, averager: Averager) -> None:
         """The stages change no result. The delay does, so it only grows, and only if the user has left it open."""
         job, period = timing.job, averager.config.local_steps
-        hops = max(engine.hops for engine in averager.engines)
-        if not any(engine.compressed for engine in averager.engines) and period == 1:
+        hops, compresses = self._as_on_first_shard(
+            max(engine.hops for engine in averager.engines), any(engine.compressed for engine in averager.engines)
+        )
+        if not compresses and period == 1:
             self.predicted_step_seconds = step_seconds(job, Cost(codec=timing.codec))
         elif hops:  # There are none during a warm-up before local steps.
             cost = Cost(timing.saving, timing.codec, hops, period)
@@ -147,7 +167,7 @@ class AutoTuner:
                 announce(
                     f"To hide this link, each transfer now gets {overlap} steps. To pin that: "
                     f"{averager.config.to_spec()!r}.",
-                    self._link.rank,
+                    self._rank,
                 )
             else:
                 overlap = averager.delay
@@ -157,8 +177,14 @@ class AutoTuner:
         config = averager.config
         fault = self._probe.fault or (None if self._seen_update else "no torch optimizer has updated the model yet")
         unfit = any(self._link.all_gather_flag(fault is not None))
+        if self._shards:
+            unfit = any(self._shards.all_gather_flag(unfit))
         job, costs = timing.job, self._costs(timing, averager)
         name, speed_up = best_preset(job, {n: cost for n, cost in costs.items() if not (unfit and cost.period > 1)})
+        index, overlap = self._as_on_first_shard(
+            list(AUTO_CHOICES).index(name), best_overlap(job, costs[name]) if costs[name].hops else 0
+        )
+        name = list(AUTO_CHOICES)[index]
         reason = f"This preset should reach a given loss soonest, about {speed_up:.1f}x sooner."
         if name == "none":
             reason = "That is too little to win back."
@@ -167,9 +193,9 @@ class AutoTuner:
         cost, delay = costs[name], None
         self.predicted_step_seconds = step_seconds(job, cost)
         if cost.period > 1:
-            delay = best_overlap(job, cost)
-        elif cost.hops:
-            self._link.stages = best_overlap(job, cost)
+            delay = overlap
+        elif overlap:
+            self._link.stages = overlap
         needs_delay = delay != shortest_delay(cost.period)
         return self._adopt(name, f"{_describe(timing)} {reason}", config, delay if needs_delay else None)
 
@@ -197,5 +223,5 @@ class AutoTuner:
 
     def _adopt(self, name: str, reason: str, config: CompressionConfig, delay: int | None = None) -> CompressionConfig:
         config = dataclasses.replace(self._with(name, config), sync_delay=delay)
-        announce(f"auto chose {name!r}. {reason} To pin it: {config.to_spec()!r}.", self._link.rank)
+        announce(f"auto chose {name!r}. {reason} To pin it: {config.to_spec()!r}.", self._rank)
         return config

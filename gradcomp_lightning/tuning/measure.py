@@ -1,5 +1,6 @@
 """Measures the step and the link. Every result is the same on all ranks."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from gradcomp_lightning.comm.link import Link
+from gradcomp_lightning.comm.objects import world_rank
 from gradcomp_lightning.engine.device import Moment, wait_for
 from gradcomp_lightning.engine.exchange import complete
 from gradcomp_lightning.tuning.cost_model import Job
@@ -51,31 +53,36 @@ class LinkSpeed(NamedTuple):
         return Job(compute, backward, all_reduce, link.size, self.latency, latency, fp32_bytes)
 
 
-def _least(values: list[float], link: Link) -> list[float]:
+def _least(values: list[float], link: Link, shards: Link | None) -> list[float]:
+    """Over the ranks of `link`, and over those of each link that the other `shards` of this replica have."""
     row = torch.tensor([values], dtype=torch.float32, device=link.device).view(torch.uint8)
-    return complete(link.all_gather_async(row)).view(torch.float32).amin(0).tolist()
+    least = complete(link.all_gather_async(row)).view(torch.float32).amin(0)
+    return (shards.all_reduce(least, "MIN") if shards else least).tolist()
 
 
-def time_all_to_all(nbytes: int, link: Link) -> float:
+def time_all_to_all(nbytes: int, link: Link, shards: Link | None = None) -> float:
     """The seconds in which each rank sends `nbytes` over the slow part of the link, until the last has them all."""
     slow = link.slow_part
     probe = torch.zeros(slow.size, max(nbytes // (slow.size - 1), 1), dtype=torch.uint8, device=link.device)
     wait_for(link.device)
     began = time.perf_counter()
     complete(slow.all_to_all_async(probe))[0, 0].item()
-    return -_least([began - time.perf_counter()], link)[0]
+    return -_least([began - time.perf_counter()], link, shards)[0]
 
 
-def probe_link(link: Link, size: int, largest: int, margin: float) -> LinkSpeed:
-    """Time transfers from `size` up to `largest` bytes, until one takes `margin` seconds more than the latency."""
+def probe_link(link: Link, size: int, largest: int, margin: float, shards: Link | None = None) -> LinkSpeed:
+    """Time transfers from `size` up to `largest` bytes, until one takes `margin` seconds more than the latency.
+
+    The `shards` of a replica all send at once, so the speed is a rank's share of what their machine has.
+    """
 
     def best(nbytes: int) -> float:
         times: list[float] = []
         while len(times) < _FEWEST_PROBES or (len(times) < _MOST_PROBES and len(times) * min(times) < _PROBING_SECONDS):
-            times.append(time_all_to_all(nbytes, link))
+            times.append(time_all_to_all(nbytes, link, shards))
         return min(times)
 
-    _least([0.0], link)  # The ranks meet, and earlier transfers end.
+    _least([0.0], link, shards)  # The ranks meet, and earlier transfers end.
     latency, seconds = best(4), best(size)
     while seconds <= latency + margin and size < largest:
         size = min(4 * size, largest)
@@ -96,8 +103,8 @@ class StepTimer:
     beside the model's. So it is charged for as long as it holds up the model's stream.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, shards: Link | None = None) -> None:
+        self._link, self._shards = link, shards
         self._model_stream: torch.Stream | None = None
         self._first = Moment(link.device)
         self._before = self._totals()
@@ -138,12 +145,14 @@ class StepTimer:
         sync, compute = fmean(ours), fmean(sorted(others)[:-1])
         # The slowest rank sets the pace, and is the one that waits least.
         figures = [sync, -compute, fmean(map(_overlap, steps)), waited / len(steps) - sync, dense / max(sent, 1)]
-        sync, negative_compute, backward, negative_codec, saving = _least(figures, self._link)
+        sync, negative_compute, backward, negative_codec, saving = _least(figures, self._link, self._shards)
         is_slowest = compute >= -negative_compute * (1 - 1e-6)
-        fastest, slowest_rank = _least([compute, self._link.rank if is_slowest else self._link.size], self._link)
+        rank = world_rank() if self._shards else self._link.rank
+        fastest, slowest_rank = _least([compute, rank if is_slowest else math.inf], self._link, self._shards)
 
         size = min(nbytes // 50 + 4, _LARGEST_PROBE)
-        speed = probe_link(self._link, size, min(nbytes, _LARGEST_PROBE) if thorough else size, margin=0.02)
+        largest = min(nbytes, _LARGEST_PROBE) if thorough else size
+        speed = probe_link(self._link, size, largest, margin=0.02, shards=self._shards)
         job = speed.job(self._link, max(-negative_compute, 1e-6), backward, nbytes, fp32_bytes)
         return Timing(job, sync, max(-negative_codec, 0.0), saving, speed.megabits, fastest, round(slowest_rank))
 
