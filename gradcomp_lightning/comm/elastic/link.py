@@ -1,10 +1,14 @@
-"""The link between machines. Only a machine's first rank is on it, and tells the other ranks what it learns."""
+"""The link between machines. A machine's first rank is on it, and tells the other ranks what it learns.
+
+In a sharded machine every rank is: see `shards.py`.
+"""
 
 import functools
 import json
 import secrets
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradcomp_lightning.comm.elastic.member import PATIENCE, GroupLostError, Member
-from gradcomp_lightning.comm.elastic.membership import RunUnavailableError
+from gradcomp_lightning.comm.elastic.member import PATIENCE, Connection, GroupLostError, Member
+from gradcomp_lightning.comm.elastic.membership import Plan, RunUnavailableError
 from gradcomp_lightning.comm.link import Link, ring_bytes
 from gradcomp_lightning.comm.objects import broadcast_object
 from gradcomp_lightning.comm.outbox import Outbox
@@ -21,8 +25,9 @@ from gradcomp_lightning.engine.exchange import Task
 from gradcomp_lightning.engine.stats import Meter
 
 POLL_SECONDS = 0.001
-_ERRORS = (GroupLostError, RunUnavailableError, ConnectionError, ImportError, ValueError, RuntimeError)
-_Launch = Callable[[dist.ProcessGroup, Tensor], Any]
+ERRORS = (GroupLostError, RunUnavailableError, ConnectionError, ImportError, ValueError, RuntimeError)
+_Launch = Callable[..., Any]
+"""It takes a process group and the tensor `staged`, and returns the work."""
 
 
 @functools.cache
@@ -77,13 +82,13 @@ class Machine:
         if self.rank == 0:
             try:
                 text = json.dumps([None, call()]).encode()
-            except _ERRORS as error:
-                text = json.dumps([[isinstance(error, kind) for kind in _ERRORS].index(True), str(error)]).encode()
+            except ERRORS as error:
+                text = json.dumps([[isinstance(error, kind) for kind in ERRORS].index(True), str(error)]).encode()
         length = int(self.share(torch.tensor(len(text), device="cpu")))
         row = self.share(torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8))
         kind, answer = json.loads(row.numpy().tobytes())
         if kind is not None:
-            raise _ERRORS[kind](answer)
+            raise ERRORS[kind](answer)
         return answer
 
     def share(self, tensor: Tensor) -> Tensor:
@@ -91,6 +96,43 @@ class Machine:
         if self._group is not None and tensor.numel():
             dist.broadcast(tensor, 0, self._group)
         return tensor
+
+    @property
+    def transmits(self) -> bool:
+        """Whether this rank is on the link."""
+        return self.rank == 0
+
+    @property
+    def connection(self) -> Connection:
+        """That of a rank which `transmits`, while the machine is in a group."""
+        assert self.member.connection is not None
+        return self.member.connection
+
+    def enter(self, plan: Plan) -> None:
+        """The first rank has connected to a new group."""
+
+    def leave(self) -> None:
+        """The first rank is about to leave its group."""
+
+    def wait_for(self, has_arrived: Callable[[], bool], staged: Tensor) -> Tensor:
+        """Return what a transfer has written to `staged` on the rank that made it."""
+
+        def block(member: Member) -> None:
+            began = time.monotonic()
+            while not has_arrived():
+                member.visit(time.monotonic() - began)
+                time.sleep(POLL_SECONDS)
+
+        self.ask(block)
+        return self.share(staged)
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block that waits for transfers. If one fails, it raises on all ranks."""
+        return nullcontext()
+
+    def sum_over_shards(self, value: int) -> int:
+        """It wraps around at 64 bits. Ranks that hold the same weights count as one shard."""
+        return value
 
     def close(self) -> None:
         if self._member is not None:
@@ -103,31 +145,36 @@ class Transfer:
     def __init__(self, machine: Machine, result: Tensor, launch: _Launch) -> None:
         self._machine, self._result = machine, result
         self._staged: Tensor | None = result.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        if machine.rank == 0:
-            assert machine.member.connection is not None
-            self._work = launch(machine.member.connection.group.result(), self._staged)
+        self._launch: Callable[[dist.ProcessGroup], Any] | None = functools.partial(launch, staged=self._staged)
+        self._work: Any = None
+        if machine.transmits:
+            self._start_once_connected()
+
+    def _start_once_connected(self) -> None:
+        """Only a group's first transfer can be early, on a shard whose connection is not yet made."""
+        group = self._machine.connection.group
+        if self._launch is not None and group.done() and group.exception() is None:
+            self._work, self._launch = self._launch(group.result()), None
 
     def has_arrived(self) -> bool:
-        """Only the first rank can tell."""
-        if not self._work.is_completed():
-            return False
+        """Only a rank that transmits can tell."""
+        self._start_once_connected()
         try:
+            if self._work is None:
+                if (group := self._machine.connection.group).done():
+                    group.result()
+                return False
+            if not self._work.is_completed():
+                return False
             self._work.wait()
         except RuntimeError:
             raise GroupLostError from None
         return True
 
-    def _block(self, member: Member) -> None:
-        began = time.monotonic()
-        while not self.has_arrived():
-            member.visit(time.monotonic() - began)
-            time.sleep(POLL_SECONDS)
-
     def wait(self) -> Tensor:
         if self._staged is not None:
-            self._machine.ask(self._block)
-            self._result.copy_(self._machine.share(self._staged))
-            self._staged = None
+            self._result.copy_(self._machine.wait_for(self.has_arrived, self._staged))
+            self._staged = self._launch = None
         return self._result
 
 
@@ -164,7 +211,7 @@ class ElasticLink(Link):
         return self._under_way[-1]
 
     def has_arrived(self) -> bool:
-        """Whether no wait for a transfer that has started would block. Only the first rank can tell."""
+        """Whether no wait for a transfer that has started would block. Only a rank that transmits can tell."""
         return all(transfer.has_arrived() for transfer in self._under_way)
 
     def begin_tick(self) -> None:
@@ -174,7 +221,7 @@ class ElasticLink(Link):
     def all_to_all(
         self, received: Tensor, sent: Callable[[], Tensor], sizes: tuple[Any, Any] = (None, None)
     ) -> Transfer:
-        """Start one. Only the first rank calls `sent`. `sizes` are those to receive and to send, if they are uneven."""
+        """Start one. A rank that transmits calls `sent`. `sizes` are those to receive and to send, if uneven."""
 
         def launch(group: dist.ProcessGroup, staged: Tensor) -> Any:
             rows = sent().to("cpu").contiguous()

@@ -29,20 +29,32 @@ class GroupLostError(Exception):
 
 
 class Connection:
-    """The process group of one plan. It connects in the background."""
+    """The process group of one plan. It connects in the background.
 
-    def __init__(self, plan: Plan, first: Status, ours: Status, timeout: float) -> None:
-        self.plan = plan
-        self.rank = plan.members.index(ours.name)
+    Args:
+        plan: The machines.
+        name: This one's.
+        meeting: The host and the port of the first machine's store.
+        host: The address on which this rank listens.
+        timeout: It tries for twice as many seconds.
+        shard: Where the machines are sharded, each shard has a group of its own.
+    """
+
+    def __init__(
+        self, plan: Plan, name: str, meeting: tuple[str, int], host: str, timeout: float, shard: int = 0
+    ) -> None:
+        self.plan, self.meeting, self.timeout = plan, meeting, timeout
+        self.rank = plan.members.index(name)
         self.lost = False
         self.group: Future[dist.ProcessGroup] = Future()
-        self._connecting = threading.Thread(target=self._connect, args=(first, ours.host, timeout), daemon=True)
+        self._connecting = threading.Thread(target=self._connect, args=(host, shard), daemon=True)
         self._connecting.start()
 
-    def _connect(self, first: Status, host: str, timeout: float) -> None:
+    def _connect(self, host: str, shard: int) -> None:
         try:
-            limit = timedelta(seconds=2 * timeout)
-            store = dist.PrefixStore(self.plan.token, dist.TCPStore(first.host, first.port, timeout=limit))
+            limit = timedelta(seconds=2 * self.timeout)
+            prefix = f"{self.plan.token}/shard {shard}" if shard else self.plan.token
+            store = dist.PrefixStore(prefix, dist.TCPStore(*self.meeting, timeout=limit))
             self.group.set_result(gloo_group(store, self.rank, len(self.plan.members), host, limit))
         except RuntimeError as error:
             self.group.set_exception(error)
@@ -63,7 +75,7 @@ class Connection:
         self.group = Future()
 
 
-def _own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
+def own_address(coordinator: str) -> tuple[socket.AddressFamily, str]:
     """That of the interface which leads to the coordinator. Connecting a datagram socket sends nothing."""
     family, kind, _, _, target = socket.getaddrinfo(*split_address(coordinator), type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
@@ -85,7 +97,7 @@ class Member:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._coordinator = coordinator
         try:
-            family, self._host = _own_address(coordinator)
+            family, self._host = own_address(coordinator)
             connect(coordinator, REACH_SECONDS)
         except (OSError, RuntimeError) as error:
             raise self._unreachable(str(error)) from None
@@ -103,6 +115,11 @@ class Member:
         self._closing: list[threading.Thread] = []
         self._failed_connections = 0
         atexit.register(self.close)
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """The host and the port of this machine's store."""
+        return self._host, self._port
 
     def _unreachable(self, cause: str) -> ConnectionError:
         return ConnectionError(
@@ -144,7 +161,8 @@ class Member:
                 self.connection.lost |= status.away or not quorum.keeps(self.connection.plan)
             elif (plan := quorum.plan()) and self._asked_in(quorum):
                 first = next(member for member in quorum.members if member.name == plan.members[0])
-                self.connection = Connection(plan, first, status, quorum.witness.timeout)
+                meeting = first.host, first.port
+                self.connection = Connection(plan, self.name, meeting, self._host, quorum.witness.timeout)
                 status.group, status.term = plan.token, plan.term
 
     def _asked_in(self, quorum: Quorum) -> bool:

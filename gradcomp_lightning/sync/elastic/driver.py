@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.comm.elastic.link import ElasticLink, Machine, machine_seed
 from gradcomp_lightning.comm.elastic.membership import PLAN, describe_job
+from gradcomp_lightning.comm.elastic.shards import ShardedMachine
 from gradcomp_lightning.common import announce, require_version
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.fingerprints import checksum
@@ -22,8 +23,11 @@ from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.elastic.progress import Progress
 from gradcomp_lightning.sync.elastic.session import Session
+from gradcomp_lightning.sync.fsdp2.internals import is_sharded
+from gradcomp_lightning.sync.fsdp2.roots import reshard, roots_of
 from gradcomp_lightning.torch_compat import (
     is_dtensor,
+    local_shard,
     persistent_buffers,
     plain_name,
     transient,
@@ -41,6 +45,18 @@ def vary_random_numbers() -> None:
     torch.manual_seed((torch.initial_seed() + machine_seed()) % 2**63)
 
 
+def _check_parallelism(module: nn.Module, ddp: DistributedDataParallel | None, has_roots: bool) -> None:
+    sharded: list[Any] = list(filter(is_dtensor, module.parameters()))
+    if not has_roots and (sharded or is_sharded(module)):
+        raise ValueError("Inside an elastic machine, use DDP or FSDP2 (fully_shard), not FSDP1 or tensor parallelism.")
+    if any(p.device.type != p.device_mesh.device_type for p in sharded):
+        raise ValueError("Elastic training does not serve FSDP2's CPU offloading.")
+    spans = [ddp.process_group.size()] if ddp else [p.device_mesh.size() for p in sharded]
+    if any(span != dist.get_world_size() for span in spans):
+        kind = "DDP" if ddp else "the mesh"
+        raise ValueError(f"In elastic training a machine is a whole job, so {kind} must span all of its ranks.")
+
+
 class ElasticSync(Sync):
     """This machine's part in an elastic run, in which separate jobs share rounds of local steps.
 
@@ -48,13 +64,13 @@ class ElasticSync(Sync):
     or `compression.sync`. The machine joins the run at its first optimizer step.
 
     Args:
-        model: A module, or a DDP model if the machine has several ranks.
+        model: A module. If the machine has several ranks: a DDP model, or one that `fully_shard` has sharded over them.
         config: One with `coordinator`. Apart from that, it must be the same on all machines.
         scaler: The `GradScaler`, if the loss is scaled.
 
     Raises:
         ConnectionError: No coordinator answers within 30 seconds.
-        ValueError: The model is sharded, or DDP spans only some of the job's ranks.
+        ValueError: DDP or FSDP2 spans only some of the job's ranks.
 
     Example:
         With `gradcomp coordinator` running:
@@ -76,15 +92,18 @@ class ElasticSync(Sync):
         assert config.coordinator is not None
         ddp = uncompiled(model) if isinstance(uncompiled(model), DistributedDataParallel) else None
         module = uncompiled(ddp.module if ddp else model)
-        if any(map(is_dtensor, module.parameters())):
-            raise ValueError("Elastic training needs the whole model on each rank. Use DDP inside a machine, not FSDP.")
-        if ddp and ddp.process_group.size() != dist.get_world_size():
-            raise ValueError("In elastic training a machine is a whole job, so DDP must span all of its ranks.")
+        self._roots = list(roots_of(module)) if is_sharded(module) else []
+        self._reshard(module)
+        _check_parallelism(module, ddp, bool(self._roots))
         trained = {plain_name(name): p for name, p in module.named_parameters() if p.requires_grad}
         if len({p.device for p in trained.values()}) != 1 or not all(map(Tensor.is_floating_point, trained.values())):
             raise ValueError("Elastic training needs trainable parameters that are real numbers on one device.")
         config.check_overrides(trained)
-        self._machine = Machine(config.coordinator, has_ranks=ddp is not None)
+        self._shards = dist.get_world_size() if self._roots else 1
+        if self._shards > 1:
+            self._machine: Machine = ShardedMachine(config.coordinator)
+        else:
+            self._machine = Machine(config.coordinator, has_ranks=ddp is not None)
         vary_random_numbers()
         self.progress = Progress(config.local_steps)
         self._session: Session | None = None
@@ -96,8 +115,9 @@ class ElasticSync(Sync):
         self._scheduled: list[int] = []
         self._first_inputs: list[Any] = []
         self._announced_end = False
-        self._nbytes = sum(parameter.nbytes for parameter in trained.values())
-        self._input_hook = transient(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
+        self._nbytes = sum(local_shard(parameter).nbytes for parameter in trained.values())
+        called = self._roots[0] if self._roots else model
+        self._input_hook = transient(called.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
         link = ElasticLink(self._machine, 0, 1, next(iter(trained.values())).device, Meter())
         super().__init__(module, trained, link, config, scaler)
 
@@ -143,6 +163,12 @@ class ElasticSync(Sync):
         self.averager = ElasticRounds(self._module, self._parameters, self.link, config)
         self.averager.frozen = self._frozen
         self.averager.buffers = lambda: list(self._buffers().values())
+        if self._roots:
+            self.averager.show_through_shards(self._roots, reshard)
+
+    def _reshard(self, module: nn.Module) -> None:
+        if self._roots:
+            reshard(module)
 
     def _frozen(self) -> dict[str, Tensor]:
         named = ((plain_name(name), parameter) for name, parameter in self._module.named_parameters())
@@ -163,6 +189,7 @@ class ElasticSync(Sync):
         shapes = {
             plain_name(name): f"{str(p.dtype).removeprefix('torch.')} {tuple(p.shape)}"
             + ("" if p in self.averager.model.names else ", frozen")
+            + "".join(f", {placement!r}" for placement in getattr(p, "placements", ()))
             + ("" if p.is_contiguous() else f", strides {p.stride()}")
             for name, p in self._module.named_parameters()
         }
@@ -173,6 +200,8 @@ class ElasticSync(Sync):
             PLAN: self.progress.planned,
             "step counters": len(self.progress.counters),
         }
+        if self._shards > 1:
+            settings["the number of shards"] = self._shards
         self._machine.ask(lambda member: member.join(describe_job(settings, shapes), shapes, first_batch))
         return Session(self._machine, self.averager, self.progress, self._optimizers, self._buffers, self._run)
 
@@ -221,6 +250,7 @@ class ElasticSync(Sync):
     def synchronize(self) -> None:
         """End the run on all machines, with one model that holds all their training. Every rank here must call it."""
         if self._session is not None and not self.removed:
+            self._reshard(self._module)
             self._session.end()
 
     def state_dict(self) -> State:

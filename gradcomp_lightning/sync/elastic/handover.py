@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.comm.elastic.link import ElasticLink, Transfer
 from gradcomp_lightning.engine.fingerprints import words
 from gradcomp_lightning.optimizer_hooks import parameters_of
+from gradcomp_lightning.torch_compat import local_data, sharded_like
 
 # More pieces would keep a joiner waiting longer, and fewer would make the others' rounds longer.
 _PIECES, _SMALLEST_PIECE = 48, 2**18
@@ -29,7 +30,7 @@ def _to_bytes(state: Any) -> bytes:
     def store(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return {"unsent": True}
-        tensors[str(len(tensors))] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensors[str(len(tensors))] = local_data(value).to("cpu", memory_format=torch.contiguous_format, copy=True)
         return {"tensor": str(len(tensors) - 1)}
 
     structure = json.dumps(state, default=store, skipkeys=True).encode()
@@ -89,7 +90,9 @@ def _placed(value: Any, parameter: Tensor, group: Mapping[str, Any]) -> Any:
     """A value of an optimizer's state where torch would keep it."""
     if not isinstance(value, Tensor) or not (value.ndim or group.get("fused") or group.get("capturable")):
         return value
-    return value.to(parameter if value.dtype == torch.bfloat16 else parameter.device)
+    local = local_data(parameter)
+    value = value.to(local if value.dtype == torch.bfloat16 else local.device)
+    return sharded_like(value, parameter) if value.shape == local.shape else value
 
 
 @torch.no_grad()
@@ -107,8 +110,8 @@ def load_snapshot(snapshot: Tensor, optimizers: Collection[Optimizer], tensors: 
                     optimizer.state[parameter] = placed | optimizer.state.get(parameter, {})
                     _take_over(optimizer.state[parameter], placed)
     for name, value in content["tensors"].items():
-        if name in tensors and tensors[name].shape == value.shape:
-            tensors[name].data.copy_(value)
+        if name in tensors and local_data(tensors[name]).shape == value.shape:
+            local_data(tensors[name]).copy_(value)
 
 
 class Handover:
@@ -138,6 +141,8 @@ class Handover:
         return not self._pieces
 
     def send(self) -> None:
+        if self.done:  # The machine's other shards have more pieces.
+            return
         link, parts = self._link, self._pieces[0]
         size, joiners = sum(map(len, parts)), link.size - link.holders
         received = torch.empty(size * self._receives, dtype=torch.uint8, device="cpu")
@@ -153,6 +158,7 @@ class Handover:
     def receive(self) -> None:
         if self._transfer is not None:
             parts, received = self._pieces.pop(0), self._transfer.wait()
+            self._transfer = None
             if self._receives:
                 for part, values in zip(parts, received.split(list(map(len, parts))), strict=True):
                     part.copy_(values)

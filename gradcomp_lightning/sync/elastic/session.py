@@ -18,6 +18,7 @@ from gradcomp_lightning.engine.fingerprints import checksum
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
 from gradcomp_lightning.sync.elastic.handover import Handover, load_snapshot, take_snapshot
 from gradcomp_lightning.sync.elastic.progress import Progress
+from gradcomp_lightning.torch_compat import local_data
 
 # After so many rounds' worth of steps without a tick, a machine waits, so that the replicas do not drift far apart.
 _MOST_ROUNDS_ALONE = 16
@@ -84,13 +85,18 @@ class Session:
         self._ask_for_group()
 
     def _checksum(self, tensors: Collection[Tensor]) -> int:
-        return int(checksum((tensor.data.contiguous() for tensor in tensors), self._rounds.link.device))
+        own = checksum((local_data(tensor).contiguous() for tensor in tensors), self._rounds.link.device)
+        return self._machine.sum_over_shards(int(own))
+
+    def _on_any_shard(self, flag: bool) -> bool:
+        return bool(self._machine.sum_over_shards(flag))
 
     def _say(self, message: str) -> None:
         announce(message, self._machine.rank)
 
     def _ask_for_group(self) -> None:
         self._link = self._handover = self._snapshot = None
+        self._machine.leave()
         frozen = self._checksum(self._rounds.frozen().values())
         self._machine.ask(lambda member: member.ask_for_group(self.versions, frozen))
 
@@ -103,7 +109,8 @@ class Session:
         while True:
             try:
                 if (answer := self._machine.ask(self._next)) and self._link:
-                    self._take_tick()
+                    if self._all_shards_are_ready(self._link) or self._must_wait():
+                        self._take_tick()
                 elif answer:
                     plan = Plan(*answer)
                     self._enter(plan._replace(version=Version(*plan.version)))
@@ -133,6 +140,12 @@ class Session:
                 self._say(f"Waiting for {said}.")
             time.sleep(POLL_SECONDS * (1 if self._link else 10))
 
+    def _all_shards_are_ready(self, link: ElasticLink) -> bool:
+        """Call it once the first rank is."""
+        with self._machine.together():
+            waiting = self._machine.transmits and not link.has_arrived()
+        return not self._on_any_shard(waiting)
+
     def _enter(self, plan: Plan) -> None:
         rounds, rank, before = self._rounds, plan.members.index(self._machine.name), self.plan
         if plan.version in self.versions[1:]:
@@ -140,6 +153,7 @@ class Session:
         self.plan, self._tick, self._measured_from, self._merged = plan, plan.version.tick, None, False
         self._pacer, self._schedules = 0, b""
         self._progress.dictate([])
+        self._machine.enter(plan)
         self._link = link = ElasticLink(self._machine, rank, len(plan.members), rounds.link.device, rounds.link.meter)
         link.holders = plan.holders
         rounds.regroup(link, self._tick)
@@ -150,7 +164,7 @@ class Session:
         elif before is None or set(before.members) != set(plan.members):
             others = ", ".join(name for name in plan.members if name != self._machine.name) or "no other machine"
             self._say(f"Step {self._progress.steps}: {self._machine.name} trains with {others}.")
-        if rank == 0 and link.holders < link.size and self._machine.rank == 0:
+        if rank == 0 and link.holders < link.size and self._machine.transmits:
             tensors = {**self._buffers(), **(rounds.frozen() if plan.sends_frozen else {})}
             self._snapshot = take_snapshot(self._optimizers, rounds.copy_kinds, tensors)
         self._send_header(link)
@@ -184,14 +198,16 @@ class Session:
         for source, header in enumerate(headers):
             if header.schedule_bytes:
                 text = self._schedules if link.rank == source else bytes(header.schedule_bytes)
-                row = link.broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8), source)
+                with self._machine.together():
+                    row = link.broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8), source)
                 self._progress.dictate([] if link.rank == source else json.loads(row.numpy().tobytes()))
 
     def _take_tick(self) -> None:
         link, plan = self._link, self.plan
         assert link is not None and plan is not None
         link.begin_tick()
-        rows = self._headers.result().clone().view(torch.int64).tolist()
+        with self._machine.together():
+            rows = self._headers.result().clone().view(torch.int64).tolist()
         headers = [
             Header(work, own, end, snapshot, schedule, rest) for work, own, end, snapshot, schedule, *rest in rows
         ]
@@ -208,7 +224,8 @@ class Session:
             self._progress.follow(leader.readings)
         is_last = ending and len(holders) == link.size
         try:
-            self._rounds.last_round(shares) if is_last else self._rounds.tick(self._tick + 1, shares)
+            with self._machine.together():
+                self._rounds.last_round(shares) if is_last else self._rounds.tick(self._tick + 1, shares)
         except GroupLostError:
             self._rounds.undo()
             self._publish(self.versions[:1])
@@ -233,8 +250,9 @@ class Session:
             blank = torch.empty(snapshot_bytes, dtype=torch.uint8, device="cpu")
             sent = blank if self._snapshot is None else self._snapshot
             self._handover = Handover(link, sent, self._rounds.shared_tensors())
-        self._handover.receive()
-        if not self._handover.done:
+        with self._machine.together():
+            self._handover.receive()
+        if self._on_any_shard(not self._handover.done):
             return
         if link.rank >= link.holders:
             self._rounds.drop_own_training()
@@ -260,7 +278,8 @@ class Session:
 
     def _finish(self) -> None:
         self._merged = True
-        self._rounds.equalize()  # Whoever gets past this knows that all have taken the last round.
+        with self._machine.together():
+            self._rounds.equalize()  # Whoever gets past this knows that all have taken the last round.
         self.finished = True
         self._machine.ask(Member.finish)
 
@@ -270,9 +289,10 @@ class Session:
         if not self.finished:
             self._ending = True
             self.keep_up()
-        elif self._rounds.may_disagree and self._link is not None:
+        elif self._on_any_shard(self._rounds.may_disagree) and self._link is not None:
             try:
-                self._rounds.equalize()
+                with self._machine.together():
+                    self._rounds.equalize()
             except GroupLostError:
                 self._say("The other machines did not write to the final model as this one did, so theirs differs.")
                 self._link = None
