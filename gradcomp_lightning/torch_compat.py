@@ -69,7 +69,7 @@ def transient(handle: RemovableHandle) -> RemovableHandle:
 
 
 def to_front(handle: RemovableHandle) -> RemovableHandle:
-    """Have an optimizer's hook run before the others."""
+    """Have an optimizer's or a module's hook run before the others."""
     handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
     return handle
 

@@ -76,6 +76,7 @@ def test_only_comm_starts_a_collective():
         "comm.topology",
         "comm.elastic.link",
         "comm.elastic.member",
+        "comm.elastic.shards",
     }
 
 

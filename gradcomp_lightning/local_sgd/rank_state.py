@@ -10,7 +10,14 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.optimizer_hooks import parameters_of
-from gradcomp_lightning.torch_compat import is_dtensor, local_data, persistent_buffers, sharded_like, tree_map_only
+from gradcomp_lightning.torch_compat import (
+    is_dtensor,
+    local_data,
+    persistent_buffers,
+    plain_name,
+    sharded_like,
+    tree_map_only,
+)
 
 
 def _copy(state: Any) -> Any:
@@ -45,9 +52,17 @@ class RankState:
         self._optimizers = optimizers
         self._waiting: State = {}
 
+    def _names_in(self, optimizer: Optimizer) -> list[str]:
+        names = {parameter: plain_name(name) for name, parameter in self._module.named_parameters()}
+        return [names.get(parameter, f"#{index}") for index, parameter in enumerate(parameters_of(optimizer))]
+
     def state_dict(self, scaler: GradScaler | None) -> State:
         optimizers = {
-            str(index): {"signature": _signature(optimizer), "state": optimizer.state_dict()["state"]}
+            str(index): {
+                "signature": _signature(optimizer),
+                "names": self._names_in(optimizer),
+                "state": optimizer.state_dict()["state"],
+            }
             for index, optimizer in enumerate(self._optimizers)
         }
         now = {"scaler": scaler.state_dict() if scaler else {}, "buffers": persistent_buffers(self._module)}
@@ -65,7 +80,9 @@ class RankState:
         saved = waiting.pop(key, None)  # Out of the way, since loading calls this again.
         if saved:
             if saved["signature"] == _signature(optimizer):
-                optimizer.load_state_dict(optimizer.state_dict() | {"state": _sharded_as_now(saved["state"], optimizer)})
+                optimizer.load_state_dict(
+                    optimizer.state_dict() | {"state": _sharded_as_now(saved["state"], optimizer)}
+                )
             waiting[key] = saved
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import contextlib
 import io
 import itertools
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from gradcomp_lightning.comm.objects import all_gather_object, begin_run, broadcast_object, send_file, world_rank
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.checkpoint import (
     RUN_KEY,
     Location,
@@ -25,18 +26,20 @@ from gradcomp_lightning.sync.checkpoint import (
     read_state,
     without_run,
 )
+from gradcomp_lightning.sync.sharding import Sharding, is_of_other_shards, needed_part, split_key
 
 Progress = tuple[int, ...]
 # The parts of a state that may differ between the ranks in more than their tensors.
 _RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages")
 
 
-def restore_rank_state(directory: Location, advice: str = "") -> State:
+def restore_rank_state(directory: Location, advice: str = "", into: Sync | Iterable[Sync] = ()) -> State:
     """Read this rank's state from what `save_rank_state` wrote on any machine. Every rank must call it.
 
     Args:
         directory: A local path or an fsspec URL. Each machine may have its own.
         advice: A sentence to end the notice with, if the resume is not exact.
+        into: The sync that will load the state, or several. It is needed to resume on another number of shards.
 
     Returns:
         What `sync.load_state_dict` takes. If a rank's file is lost, damaged or of another save, every rank gets only
@@ -51,7 +54,7 @@ def restore_rank_state(directory: Location, advice: str = "") -> State:
         ...     restore_rank_state(directory)
         {'steps': 7}
     """
-    return agree_on_state(collect_state([directory]), directory, advice)
+    return agree_on_state(collect_state([directory], [into] if isinstance(into, Sync) else into), directory, advice)
 
 
 def require_one_checkpoint(mark: object, place: Location) -> None:
@@ -65,10 +68,24 @@ def require_one_checkpoint(mark: object, place: Location) -> None:
         )
 
 
-def collect_state(folders: Iterable[Location]) -> State:
+def _shardings_of(syncs: Iterable[Sync]) -> list[Sharding]:
+    return [Sharding(sync.averager.parameters) for sync in syncs]
+
+
+def pick_state(states: Sequence[State], world_size: int, syncs: Iterable[Sync]) -> State:
+    """Return what `collect_state` would, where every rank has all the saved ranks' `states`."""
+    shardings = _shardings_of(syncs)
+    if len(states) == world_size and not any(all_gather_object(is_of_other_shards(states[world_rank()], shardings))):
+        return states[world_rank()]
+    _announce_mean(len(states), world_size)
+    return mean_state(needed_part(state, shardings) for state in states)
+
+
+def collect_state(folders: Iterable[Location], syncs: Iterable[Sync] = ()) -> State:
     """Return this rank's newest state in any machine's first folder that has rank files. It is empty if there is none.
 
-    On another number of ranks it is the mean of all states or, if some are lost, the outline of one.
+    On another number of ranks, or if the `syncs` are sharded otherwise, it is the mean of all states or, if some are
+    lost, the outline of one.
     """
     candidates = list(map(RankFiles, folders))
     files = next((each for each in candidates if each.ranks_by_world_size()), candidates[0])
@@ -79,8 +96,12 @@ def collect_state(folders: Iterable[Location]) -> State:
     if len(sizes) > 1:
         ours = [(progress_of(_read(files, min(ranks), size)), size) for size, ranks in listings[rank].items()]
         sizes = {max(itertools.chain(*all_gather_object(ours)))[1]}
+    shardings = _shardings_of(syncs)
     if sizes <= {world_size}:
-        return _own_state(files, rank, world_size)
+        own = _own_state(files, rank, world_size)
+        if not any(all_gather_object(is_of_other_shards(own, shardings))):
+            return own
+        del own
     (size,) = sizes
     found: list[State] = []
 
@@ -88,17 +109,17 @@ def collect_state(folders: Iterable[Location]) -> State:
         for saved_rank in range(size):
             if state := _fetch(files, saved_rank, size, range(world_size)):
                 found.append(_shared_part(state))
-                yield state
+                yield needed_part(state, shardings)
 
     mean = mean_state(states())
     if len(found) == size and len({progress_of(outline) for outline in found}) == 1:
-        announce_mean(size, world_size)
+        _announce_mean(size, world_size)
         return mean
     announce(f"Only {len(found)} of the {size} ranks' files of one step are left, so the residuals are dropped.", rank)
     return max(found, key=progress_of, default={})
 
 
-def announce_mean(saved_size: int, world_size: int) -> None:
+def _announce_mean(saved_size: int, world_size: int) -> None:
     announce(
         f"The checkpoint is from {saved_size} ranks. Each of the {world_size} takes the mean of their compression "
         "states.",
@@ -184,6 +205,8 @@ def agree_on_state(
         return {}
     if outline is None:
         outline = broadcast_object(_shared_part(state), progresses.index(newest))
+    else:
+        outline = outline_of(outline)  # An earlier release kept the first rank's shard in its names.
     if not newest:
         cause = f"{place} is missing"
     elif lost:
@@ -201,7 +224,7 @@ def agree_on_state(
 def outline_of(state: Mapping[str, Any]) -> State:
     """Return a state without its tensors and its rank-local parts. It is equal on all ranks, and loads."""
     return {
-        key: outline_of(value) if isinstance(value, Mapping) else value
+        split_key(key)[0]: outline_of(value) if isinstance(value, Mapping) else value
         for key, value in state.items()
         if key not in _RANK_LOCAL_KEYS and not isinstance(value, Tensor)
     }
@@ -214,10 +237,10 @@ def _shared_part(state: Mapping[str, Any]) -> State:
 
 def _with_residuals(outline: Mapping[str, Any], state: Mapping[str, Any]) -> State:
     """Return the outline plus the residuals of `state`, the one kind of state that need not fit the other ranks'."""
-    merged = dict(outline)
-    for key, part in outline.items():
-        if isinstance(part, Mapping):
-            merged[key] = _with_residuals(part, state.get(key, {}))
+    merged, keys = {}, {split_key(key)[0]: key for key in state}
+    for name, part in outline.items():
+        key = keys.get(name, name)  # It names the shard that a residual is of.
+        merged[key] = _with_residuals(part, state.get(key, {})) if isinstance(part, Mapping) else part
     if "residual" in state:
         merged["residual"] = state["residual"]
     return merged

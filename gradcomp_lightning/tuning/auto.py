@@ -17,6 +17,7 @@ from gradcomp_lightning.engine import TensorInfo
 from gradcomp_lightning.local_sgd.inner import InnerOptimizers
 from gradcomp_lightning.local_sgd.probe import UpdateProbe
 from gradcomp_lightning.local_sgd.rounds import Rounds, shortest_delay
+from gradcomp_lightning.spec import describe
 from gradcomp_lightning.torch_compat import collectives_so_far, local_shard
 from gradcomp_lightning.tuning.cost_model import (
     AUTO_CHOICES,
@@ -145,7 +146,9 @@ class AutoTuner:
             announce(_name_slow_rank(timing), self._rank)
         if config.auto:
             return self._choose(timing, averager)
-        announce(_report(timing), self._rank)
+        if any(engine.compressed for engine in averager.engines) or config.local_steps > 1:  # Else it is plain DDP.
+            self._link.meter.seconds_saved_per_step = _dense_wait(timing.job) - timing.sync
+            announce(_report(timing), self._rank)
         self._fit_overlap(timing, averager)
         return averager.config
 
@@ -166,7 +169,7 @@ class AutoTuner:
                 averager.set_delay(overlap)
                 announce(
                     f"To hide this link, each transfer now gets {overlap} steps. To pin that: "
-                    f"{averager.config.to_spec()!r}.",
+                    f"{describe(averager.config)!r}.",
                     self._rank,
                 )
             else:
@@ -223,5 +226,5 @@ class AutoTuner:
 
     def _adopt(self, name: str, reason: str, config: CompressionConfig, delay: int | None = None) -> CompressionConfig:
         config = dataclasses.replace(self._with(name, config), sync_delay=delay)
-        announce(f"auto chose {name!r}. {reason} To pin it: {config.to_spec()!r}.", self._rank)
+        announce(f"auto chose {name!r}. {reason} To pin it: {describe(config)!r}.", self._rank)
         return config

@@ -128,7 +128,7 @@ def test_a_mean_of_states_keeps_each_shard_and_another_sharding_says_what_it_dro
         assert_agreed(whole_weights(model))
         return lines.text
 
-    assert "Dropped: the residuals" in on_ranks(run, 4)[0]
+    assert "into=sync" in on_ranks(run, 4)[0]
 
 
 def test_replicas_that_start_apart_are_brought_together():
@@ -176,8 +176,6 @@ def test_what_is_not_served_is_refused():
         with pytest.raises(ValueError, match="no replicas"):
             sharded(mlp(), init_device_mesh(DEVICE.type, (2,)), "default")
         mesh = hybrid_mesh(DEVICE.type, 1)
-        with pytest.raises(ValueError, match="do not serve sharded models"):
-            sharded(mlp(), mesh, "slow-link")
         with pytest.raises(ValueError, match="FSDP1"):
             register_compression(FullyShardedDataParallel(mlp(), device_id=DEVICE))
         partly = mlp().to(DEVICE)

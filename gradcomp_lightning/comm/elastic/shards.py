@@ -65,9 +65,10 @@ class ShardedMachine(Machine):
     @contextmanager
     def together(self) -> Iterator[None]:
         error: Exception | None = None
+        shared = ERRORS if self.rank == 0 else (GroupLostError,)
         try:
             yield
-        except ERRORS if self.rank == 0 else GroupLostError as caught:
+        except shared as caught:
             error = self._give_up(caught)
         failures, began = torch.tensor(int(error is not None), device="cpu"), time.monotonic()
         work = dist.all_reduce(failures, group=self._group, async_op=True)

@@ -21,12 +21,12 @@ from gradcomp_lightning.integrations._lightning.callback import ProcessingCallba
 from gradcomp_lightning.integrations._lightning.interruptions import must_save_alone
 from gradcomp_lightning.integrations._lightning.state_folders import CHECKPOINT_KEY
 from gradcomp_lightning.integrations._lightning.weight_averages import WeightAverages
-from gradcomp_lightning.sync.checkpoint import RUN_KEY, mean_state, save_rank_state
+from gradcomp_lightning.sync.checkpoint import RUN_KEY, save_rank_state
 from gradcomp_lightning.sync.resume import (
     agree_on_state,
-    announce_mean,
     collect_state,
     outline_of,
+    pick_state,
     require_one_checkpoint,
 )
 from gradcomp_lightning.torch_compat import tree_leaves
@@ -205,14 +205,11 @@ class CheckpointMixin:
             announce("The checkpoint holds no compression state, so compression starts afresh.", self.global_rank)
             return {"sync": {}}
         require_version(f"This checkpoint's {CHECKPOINT_KEY!r} entry", record.get("version"), CHECKPOINT_VERSION)
-        if "ranks" in record and record["world_size"] == self.world_size:
-            return record["ranks"][self.global_rank]
         if "ranks" in record:
-            announce_mean(record["world_size"], self.world_size)
-            return mean_state(record["ranks"])
+            return pick_state(record["ranks"], self.world_size, [self.sync])
         recorded = posixpath.join(_split(self._loaded_path)[0], record["folder"])
         renamed_with_checkpoint = state_folders.folder_beside(self._loaded_path, posixpath.basename(recorded))
-        found = collect_state([recorded, renamed_with_checkpoint])
+        found = collect_state([recorded, renamed_with_checkpoint], [self.sync])
         fits = self._fits(found, record, checkpoint["global_step"])
         return agree_on_state(found, recorded, outline={"sync": record["outline"]}, fits=fits)
 

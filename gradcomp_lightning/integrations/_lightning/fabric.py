@@ -11,7 +11,7 @@ from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.integrations._lightning import state_folders
 from gradcomp_lightning.integrations._lightning.state_folders import CHECKPOINT_KEY
-from gradcomp_lightning.integrations._lightning.strategy import with_machine_seed
+from gradcomp_lightning.integrations._lightning.strategy import forking_in_notebooks, with_machine_seed
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
 from gradcomp_lightning.sync.resume import require_one_checkpoint, restore_rank_state
 
@@ -38,7 +38,7 @@ class FabricStrategyMixin:
         self._pending_optimizers: list[Optimizer] = []
         self._closing_barrier = False
         """Whether the next barrier is the one with which `fabric.load` ends."""
-        super().__init__(**kwargs)
+        super().__init__(**forking_in_notebooks(kwargs))
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class FabricStrategyMixin:
 
     def _read_folder(self, path: str, folder_id: str) -> State:
         folder = state_folders.folder_beside(path, folder_id)
-        rank_state = restore_rank_state(folder)
+        rank_state = restore_rank_state(folder, into=self.compression.syncs.values())
         if not rank_state:
             announce(f"{folder} is missing, so this resume is not exact.", self.global_rank)
         return rank_state

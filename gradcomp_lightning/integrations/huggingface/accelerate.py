@@ -111,7 +111,7 @@ class AcceleratorAdapter:
         """Restore this rank's state from a checkpoint's folder on any machine. Every rank must call it."""
         run, *_ = _newest_save(directory)
         require_one_checkpoint(run or None, directory)
-        self.run.load_state_dict(restore_rank_state(directory, advice))
+        self.run.load_state_dict(restore_rank_state(directory, advice, self.run.syncs.values()))
         self._restored_alone = ""
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -211,6 +211,8 @@ class AcceleratorAdapter:
             self.run.synchronize()
         if not self._has_logged and self.run.sync:
             self.accelerator.log({}, step=self.run.sync.meter.steps)
+        for sync in self.run.syncs.values():
+            sync.log_summary()
         end_training()
 
 

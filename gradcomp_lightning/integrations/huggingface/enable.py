@@ -8,6 +8,7 @@ from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.huggingface.accelerate import adapter_of, has_adapter
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
+from gradcomp_lightning.spec import describe
 
 
 def enable_compression(target: Any, config: ConfigLike = None, processing: ProcessingLike = None) -> CompressedRun:
@@ -58,7 +59,7 @@ def enable_compression(target: Any, config: ConfigLike = None, processing: Proce
         if old.syncs or old.optimizers:
             raise RuntimeError("Compression is already running. Give its settings before prepare() or train().")
         if enabled_before and resolved != old.config:
-            note = f"The script's {resolved.to_spec()!r} replaces the earlier setting {old.config.to_spec()!r}."
+            note = f"The script's {describe(resolved)!r} replaces the earlier setting {describe(old.config)!r}."
             announce(note, accelerator.process_index)
         adapter.run = new
 

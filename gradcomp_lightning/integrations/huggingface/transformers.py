@@ -123,3 +123,5 @@ class TrainerAdapter(TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """End the last round of local steps."""
         self._adapter.run.synchronize()
+        for sync in self._adapter.run.syncs.values():
+            sync.log_summary()

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from gradcomp_lightning.comm.topology import open_link, widen
+from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine.state import check_version
 from gradcomp_lightning.local_sgd.averager import LocalSGD
 from gradcomp_lightning.local_sgd.outer import OuterOptimizer
 from gradcomp_lightning.sync.base import Sync, before_forward
@@ -23,6 +25,7 @@ from gradcomp_lightning.sync.ddp import internals
 from gradcomp_lightning.sync.ddp.unfrozen import UnfrozenParameters
 from gradcomp_lightning.sync.ddp.used_map import UsedMapGroup
 from gradcomp_lightning.sync.every_step import GradientAverager
+from gradcomp_lightning.sync.sharding import Sharding, split_key
 from gradcomp_lightning.torch_compat import stored_values, uncompiled
 from gradcomp_lightning.tuning.auto import AutoTuner
 
@@ -241,10 +244,14 @@ class CompressionSync(Sync):
         super()._after_update(optimizer)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state.get("local", {}).get("weights", {})
+        check_version(state)
+        saved = {split_key(key)[0] for key in state.get("local", {}).get("weights", {})}
         if self._requested.may_take_local_steps and (unfrozen := self._unfrozen.take(saved)):
             self._parameters = self._parameters | unfrozen  # The saved run had unfrozen them.
             self._restart_averager(self.config)
+        state, note = Sharding(self._parameters).take(state)
+        if note:
+            announce(note, self.link.rank)
         delay = self.config.sync_delay
         super().load_state_dict(state)
         if self._requested.auto or self.config.sync_delay != delay:

@@ -1,0 +1,139 @@
+"""Local steps and "auto" under FSDP2, on two replicas of two shards."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcomp_lightning import register_compression
+from gradcomp_lightning.torch_compat import local_shard
+from tests.ranks import assert_identical, link_of, on_ranks
+from tests.sharded import Awkward, adamw, sharded, tokens_at, train, whole
+from tests.sync.test_exchanges import Lines, assert_agreed
+
+
+def test_averaging_shards_gives_what_averaging_whole_replicas_gives():
+    """The reference is DDP between two ranks that each take the batches of a whole replica."""
+    spec = "none:local_steps=3,outer_flatten=false,warmup_steps=2"
+
+    def run(rank):
+        model, optimizer, sync = sharded(spec)
+        ddp = DistributedDataParallel(Awkward(), process_group=sync.group)
+        reference = adamw(ddp)
+        ddp_sync, replica = register_compression(ddp, spec, reference), [rank - rank % 2, rank - rank % 2 + 1]
+        for step in range(0, 22, 2):
+            for each, stepper, no_sync, ranks in (
+                (model, optimizer, sync.no_sync, [rank]),
+                (ddp, reference, ddp.no_sync, replica),
+            ):
+                stepper.zero_grad()
+                with no_sync():
+                    each(tokens_at(step, ranks)).backward()
+                each(tokens_at(step + 1, ranks)).backward()
+                torch.nn.utils.clip_grad_norm_(each.parameters(), 0.5)
+                stepper.step()
+        close = {"atol": 2e-5, "rtol": 0}
+        torch.testing.assert_close(whole(dict(model.named_parameters())), dict(ddp.module.named_parameters()), **close)
+        torch.testing.assert_close(whole(model.state_dict()), ddp.module.state_dict(), **close)
+        assert (whole(model.state_dict())["head.weight"] - model.head.weight.full_tensor()).abs().max() > 1e-3
+        sync.synchronize()
+        ddp_sync.synchronize()
+        torch.testing.assert_close(whole(model.state_dict()), ddp.module.state_dict(), **close)
+        assert_agreed([parameter.full_tensor() for parameter in model.parameters()])
+
+    on_ranks(run, 4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reshard_after_forward": False, "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}]
+)
+def test_evaluation_shows_the_global_model_and_leaves_no_trace(options):
+    def evaluate(model):
+        with torch.inference_mode():
+            loss = model.eval()(tokens_at(99, [0]))
+        model.train()
+        return loss.clone()
+
+    def run(rank):
+        (model, optimizer, sync), (quiet, *others) = (sharded("slow-link", **options) for _ in range(2))
+        plain, _, _ = sharded(None, **options)
+        with torch.no_grad():  # FSDP cannot train after a first pass in inference mode.
+            model.eval()(tokens_at(99, [0]))
+        model.train()
+        for steps in (range(8), range(8, 10)):
+            train(model, optimizer, steps)
+            if steps.start:
+                sync.consolidate()
+            plain.load_state_dict(model.state_dict())
+            with torch.no_grad():
+                expected = plain(tokens_at(99, [0]))
+            assert_identical(evaluate(model), expected)
+            assert_agreed([expected])
+        consolidated = whole(model.state_dict())
+        train(quiet, others[0], range(10))
+        assert_identical(whole(dict(model.named_parameters())), whole(dict(quiet.named_parameters())))
+        others[1].synchronize()
+        assert_identical(whole(quiet.state_dict()), consolidated)
+
+    on_ranks(run, 4)
+
+
+def test_writes_stay_written_though_only_one_shard_sees_them():
+    def run(rank):
+        model, optimizer, sync = sharded("slow-link")
+        train(model, optimizer, range(7))
+        with sync.global_weights(), torch.no_grad():
+            model.block[0].bias.fill_(1.0)
+        model.state_dict()["block.2.bias"].fill_(2.0)
+        if rank % 2:  # The replicas write different values, so these two ranks take an exact average.
+            local_shard(model.block[2].weight).data.fill_(rank)
+        optimizer.param_groups[0]["lr"] = 0.0
+        train(model, optimizer, range(7, 16))
+        shown = whole(model.state_dict())
+        assert shown["block.0.bias"].eq(1).all() and shown["block.2.bias"].eq(2).all()
+        assert shown["block.2.weight"][12:].eq(2).all() and shown["block.2.weight"][:12].abs().max() < 1
+        sync.synchronize()
+        assert_agreed(list(whole(model.state_dict()).values()))
+
+    on_ranks(run, 4)
+
+
+def test_weights_that_are_loaded_by_assignment_are_followed():
+    def run(rank):
+        model, _, sync = sharded("slow-link")
+        model.block.load_state_dict(sharded(None, seed=1)[0].block.state_dict(), assign=True)
+        optimizer = adamw(model)
+        train(model, optimizer, range(8))
+        sync.synchronize()
+        assert_agreed(list(whole(model.state_dict()).values()))
+
+    on_ranks(run, 4)
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_all_shards_make_one_choice(overwrites):
+    """One shard is slower than the other. With `overwrites`, only that one's optimizer undoes outer steps."""
+
+    class Overwriting(torch.optim.SGD):
+        def step(self):
+            for parameter in self.param_groups[0]["params"] if dist.get_rank() % 2 else ():
+                local_shard(parameter).data.fill_(0.01)
+
+    def run(rank):
+        lines, (model, optimizer, sync) = Lines(), sharded("auto")
+        if overwrites:
+            optimizer = Overwriting(model.parameters(), 0.1)
+        with link_of(0.05):
+            for step in range(15):
+                train(model, optimizer, [step])
+                time.sleep(0.01 * (rank % 2))
+        sync.synchronize()
+        assert_agreed(list(whole(model.state_dict()).values()))
+        return sync.config, lines.text
+
+    (config, log), *others = on_ranks(run, 4)
+    assert all(other == config and "auto chose" not in text for other, text in others)
+    assert (config.local_steps == 1) == overwrites == ("Local steps are ruled out" in log)
