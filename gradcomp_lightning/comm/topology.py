@@ -108,7 +108,7 @@ def widen(link: Link, batches: int) -> None:
             copies.append(_our_part(Link(slow.group, link.device), [list(range(slow.size))]))
         slow.outbox.groups = copies[:batches]
     elif link.reserved_groups:
-        link.slow_part.outbox.groups = link.reserved_groups[:batches]
+        link.slow_part.outbox.groups = list(link.reserved_groups[:batches])
 
 
 def reserve_groups(link: Link, batches: int) -> None:

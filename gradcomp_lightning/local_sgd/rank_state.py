@@ -53,7 +53,7 @@ class RankState:
         self._waiting: State = {}
 
     def _names_in(self, optimizer: Optimizer) -> list[str]:
-        names = {parameter: plain_name(name) for name, parameter in self._module.named_parameters()}
+        names: dict[Tensor, str] = {p: plain_name(name) for name, p in self._module.named_parameters()}
         return [names.get(parameter, f"#{index}") for index, parameter in enumerate(parameters_of(optimizer))]
 
     def state_dict(self, scaler: GradScaler | None) -> State:

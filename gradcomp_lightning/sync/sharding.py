@@ -149,7 +149,7 @@ class Sharding:
 
     def _cut(self, name: str, entries: Mapping[Shard, Mapping[str, Any]]) -> State:
         """Our entry, from those that overlap it. Plain data is the first one's, and what cannot be cut is left out."""
-        cut = {}
+        cut: State = {}
         for kind in dict.fromkeys(kind for entry in entries.values() for kind in entry):
             values = {shard: entry[kind] for shard, entry in entries.items() if kind in entry}
             first = next(iter(values.values()))
@@ -191,7 +191,7 @@ def _bare(entry: Mapping[str, Any]) -> State:
 
 def needed_part(state: Mapping[str, Any], shardings: Collection[Sharding]) -> State:
     """Return a state, which may hold several syncs', in which the entries that no sharding needs are empty."""
-    part = {}
+    part: State = {}
     for key, value in state.items():
         name, shard = split_key(key)
         if name != key and shardings and not any(sharding.needs(name, shard) for sharding in shardings):

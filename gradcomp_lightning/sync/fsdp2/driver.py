@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.topology import open_link, ranks_by_machine, reserve_groups, widen
 from gradcomp_lightning.common import announce
-from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.engine.state import State, check_version
 from gradcomp_lightning.local_sgd.averager import LocalSGD
 from gradcomp_lightning.local_sgd.outer import OuterOptimizer
@@ -80,7 +80,7 @@ class HybridSync(Sync):
     Example:
         >>> import torch
         >>> from torch.distributed.fsdp import fully_shard
-        >>> from gradcomp_lightning import CompressionConfig, HybridSync, hybrid_mesh
+        >>> from gradcomp_lightning import CompressionConfig, resolve_config, HybridSync, hybrid_mesh
         >>> model = fully_shard(torch.nn.Linear(256, 256), mesh=hybrid_mesh("cpu", ranks_per_machine=1))
         >>> sync = HybridSync(model, CompressionConfig("quantization:bits=4"))
         >>> model(torch.randn(4, 256)).square().mean().backward()
@@ -140,7 +140,7 @@ class HybridSync(Sync):
             self.averager.frozen = self._frozen
             self.averager.show_through_shards(roots_of(self._module), reshard)
             if config.warmup_steps:
-                self._warm_up = GradientAverager(self._parameters, self.link, CompressionConfig("none"))
+                self._warm_up = GradientAverager(self._parameters, self.link, resolve_config("none"))
 
     def _frozen(self) -> dict[str, Tensor]:
         reshard(self._module)
