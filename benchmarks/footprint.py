@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.arithmetic import meta_as_gpu
+from gradcomp_lightning.cli import rehearsal
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.engine import device as device_module
 from gradcomp_lightning.local_sgd import probe
 from gradcomp_lightning.local_sgd.averager import LocalSGD
 from gradcomp_lightning.ops import Shape
-from gradcomp_lightning.sync.every_step import GradientAverager
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -199,22 +199,6 @@ def _without_a_cluster() -> Iterator[None]:
         yield
 
 
-def _step(averager: LocalSGD | GradientAverager, optimizer: torch.optim.Optimizer) -> None:
-    """What a driver does. The update itself is plain training, and is left out."""
-    averager.before_forward()
-    if isinstance(averager, LocalSGD):
-        averager.step()
-    else:
-        averager.begin(None)
-        with torch.no_grad():
-            for name, parameter in reversed(list(averager.parameters.items())):
-                assert parameter.grad is not None
-                averager.submit({name: parameter.grad}, {})
-            averager.finish()
-    averager.before_update(optimizer)
-    averager.after_update(optimizer)
-
-
 def count(
     shapes: Sequence[Shape],
     config: ConfigLike,
@@ -239,20 +223,13 @@ def count(
     config = resolve_config(config)
     blanks = (torch.empty(shape, dtype=dtype, device=META) for shape in shapes)
     module = nn.ParameterList(torch.empty_like(blank.chunk(shards)[0]) for blank in blanks)
-    parameters = dict(module.named_parameters())
-    for parameter in parameters.values():
+    for parameter in module:
         parameter.grad = torch.empty_like(parameter)
-    optimizer, link, held = torch.optim.AdamW(module.parameters()), _link(machines, ranks_per_machine), 0
+    link, held = _link(machines, ranks_per_machine), 0
     with _without_a_cluster(), _MetaBytes() as counter:
-        averager: LocalSGD | GradientAverager
-        if config.local_steps > 1:
-            averager = LocalSGD(module, parameters, link, config)
-            steps = 1 + config.local_steps + averager.delay
-        else:
-            averager, steps = GradientAverager(parameters, link, config), 2
-        averager.note_optimizer(optimizer)
-        for _ in range(steps):
-            _step(averager, optimizer)
+        averager, optimizer = rehearsal.start(module, link, config)
+        for _ in range(1 + config.local_steps + (averager.delay if isinstance(averager, LocalSGD) else 0)):
+            rehearsal.step(averager, optimizer, update=_nothing)  # The update is plain training.
             held = max(held, counter.live["meta"])
         then(averager)
     return Footprint(counter.peak["meta"], held, counter.peak["cpu"])

@@ -26,6 +26,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -170,10 +171,10 @@ def transformers_trainer(model: Sleeper, run: Run) -> None:
 
 
 def forecast(model: Sleeper, run: Run) -> None:
-    """What `gradcomp check` predicts from the model's size and its step on one device."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    """What `gradcomp check` predicts from the model's shapes and its step on one device."""
+    save_file(model.state_dict(), path := f"rank{dist.get_rank()}.safetensors")
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        check.main([f"--parameters={parameters}", f"--step-ms={1e3 * run.compute}"])
+        check.main([f"--model={path}", "--buffers", f"--step-ms={1e3 * run.compute}"])
     if dist.get_rank() == 0:
         (step_ms,) = (line.split()[3] for line in output.getvalue().splitlines() if line.split()[0] == run.spec)
         pathlib.Path("result").write_text(json.dumps({"predicted": float(step_ms.replace(",", "")) / 1e3}))

@@ -1,4 +1,4 @@
-"""`gradcomp check`: a preflight of the kernels, the collectives and the link, on the user's own cluster."""
+"""`gradcomp check`: a preflight of the kernels, the collectives and the link, and a forecast of time and memory."""
 
 import argparse
 import dataclasses
@@ -7,22 +7,20 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from gradcomp_lightning.cli import preflight
+from gradcomp_lightning.cli import model_outline, preflight
+from gradcomp_lightning.cli.forecast import GB, Cluster, Forecast
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.objects import all_gather_through_store
 from gradcomp_lightning.comm.topology import open_link, ranks_by_machine
-from gradcomp_lightning.config import resolve_config
-from gradcomp_lightning.engine.group import group_capacity
 from gradcomp_lightning.ops.backend import uses_triton
-from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, best_overlap, best_preset, speed_up, step_seconds
+from gradcomp_lightning.tuning.measure import LinkSpeed
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
-# The share of a step that is the backward pass.
-_BACKWARD = 2 / 3
 
 
 def _positive(text: str) -> float:
@@ -36,22 +34,64 @@ def _positive(text: str) -> float:
     return value
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "gradcomp check",
-        description="Verify the kernels and collectives, measure the link, and estimate each preset's speed-up.",
-        epilog="Launch it as you launch training: torchrun <your arguments> -m gradcomp_lightning check",
+        description="Verify the kernels and collectives, measure the link, and predict each preset's time and memory.",
+        epilog="Launch it as you launch training: torchrun <your arguments> -m gradcomp_lightning check. For a cluster "
+        "that you are not on, run it alone with --machines and --megabits.",
     )
-    parser.add_argument("--parameters", type=_positive, default="124M", help="trainable parameters (default: 124M)")
-    parser.add_argument("--step-ms", type=_positive, default="500", help="a step on one device (default: 500)")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
-    parser.add_argument("--backend", help="default: nccl on cuda, and gloo on cpu")
-    parser.add_argument("--ranks-per-machine", type=int, help="default: as launched")
+    job = parser.add_argument_group("the job")
+    size = job.add_mutually_exclusive_group()
+    size.add_argument("--parameters", type=_positive, default="124M", help="of a usual transformer (default: 124M)")
+    size.add_argument("--model", help="a transformers model's name, folder or config.json, or a .safetensors file")
+    job.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the parameters")
+    job.add_argument("--buffers", action="store_true", help="the model has buffers (a transformers config tells)")
+    job.add_argument("--step-ms", type=_positive, default="500", help="a step on one machine (default: 500)")
+    job.add_argument("--training-gb", type=_positive, help="the peak of plain training on one card, with activations")
+    job.add_argument("--shards", type=_count, default=1, help="of FSDP2, inside a machine (default: 1, which is DDP)")
+    cluster = parser.add_argument_group("the cluster", "Each is found or measured, unless it is given.")
+    cluster.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    cluster.add_argument("--backend", help="default: nccl on cuda, and gloo on cpu")
+    cluster.add_argument("--machines", type=_count, help="describe a cluster, and skip the checks")
+    cluster.add_argument("--ranks-per-machine", type=_count, help="with --machines, the default is --shards")
+    cluster.add_argument("--megabits", type=_positive, help="with --machines: a machine's link to the others")
+    cluster.add_argument("--latency-ms", type=_positive, help="with --machines: one way (default: 0)")
+    cluster.add_argument("--card-gb", type=_positive, help="the memory of a GPU")
+    cluster.add_argument("--host-gb", type=_positive, help="the memory of a machine")
     return parser
 
 
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """The options, with the model's `outline`."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.machines is None and (options.megabits or options.latency_ms):
+        parser.error("--megabits and --latency-ms describe a cluster, so give --machines too")
+    if options.machines is not None and (options.machines < 2 or options.megabits is None):
+        parser.error("to describe a cluster, give at least 2 --machines, and their link as --megabits")
+    if (options.ranks_per_machine or options.shards) % options.shards:
+        parser.error("--shards must divide --ranks-per-machine, since a model is sharded inside a machine")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda, but torch finds no GPU")
+    dtype = getattr(torch, options.dtype)
+    try:
+        read = partial(model_outline.read, options.model)
+        outline = read(dtype) if options.model else model_outline.transformer(options.parameters, dtype)
+    except ValueError as error:
+        parser.error(f"cannot outline the model {options.model or options.parameters!r}: {error}")
+    options.outline = outline._replace(has_buffers=outline.has_buffers or options.buffers)
+    return options
+
+
 def _say(line: str) -> None:
-    if dist.get_rank() == 0:
+    if not dist.is_initialized() or dist.get_rank() == 0:
         print(line, flush=True)
 
 
@@ -68,26 +108,42 @@ def _passes(title: str, check: Callable[[], object]) -> bool:
     return not failure
 
 
-def _forecast(device: torch.device, options: argparse.Namespace) -> None:
+def _described(options: argparse.Namespace) -> Cluster:
+    link = LinkSpeed((options.latency_ms or 0) / 1e3, 8e-6 / options.megabits)
+    ranks = options.ranks_per_machine or options.shards
+    return Cluster(options.machines, ranks, options.shards, link, uses_nccl=options.device != "cpu")
+
+
+def _measured(device: torch.device, options: argparse.Namespace) -> Cluster:
+    """Without several machines of equal size, each replica counts as a machine."""
     link = open_link(Link.world(device).group, device, options.ranks_per_machine)
-    speed, compute, nbytes = preflight.measure_link(link), options.step_ms / 1e3, int(4 * options.parameters)
-    job = speed.job(link, compute, _BACKWARD * compute, nbytes, nbytes)
-    costs = {"none": Cost()}
-    for name in (choice for choice in AUTO_CHOICES if choice not in costs):
-        config = dataclasses.replace(resolve_config(name), ranks_per_machine=options.ranks_per_machine)
-        costs[name] = preflight.measure_cost(config, device, options.parameters)
-    # A stage of the backward pass sends whole groups, and a small model has few.
-    groups = math.ceil(options.parameters / group_capacity(int(options.parameters), device, link.slow_part.size)[0])
-    costs["default"] = costs["default"]._replace(overlap=min(best_overlap(job, costs["default"]), groups))
-    _say(f"Link: {speed.megabits:,.0f} Mbit/s for each rank, and {1e3 * speed.latency:,.1f} ms for a hop")
-    _say(f"Estimate for {options.parameters / 1e6:,.4g}M fp32 parameters and {options.step_ms:,.0f} ms of computing:")
-    _say(f"  {'preset':<26}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'per step':>10}{'to a loss':>11}")
-    for name, cost in costs.items():
-        label, step = "plain DDP" if name == "none" else name, step_seconds(job, cost)
-        times = f"{1e3 * cost.codec:>10,.0f}{1e3 * step:>10,.0f}"
-        speed_ups = f"{step_seconds(job, Cost()) / step:>9.2f}x{speed_up(job, name, cost):>10.2f}x"
-        _say(f"  {label:<26}{cost.saving:>11,.0f}x{times}{speed_ups}")
-    _say(f"The last column counts the steps that compression adds. 'auto' would choose {best_preset(job, costs)[0]!r}.")
+    speed, ranks = preflight.measure_link(link), link.inside.size if link.inside else options.shards
+    if ranks % options.shards or link.size % ranks or link.size == ranks:
+        raise ValueError(f"--shards {options.shards} must divide a machine's ranks, and leave at least two replicas.")
+    cluster = Cluster(
+        link.size // ranks,
+        ranks,
+        options.shards,
+        speed._replace(per_byte=speed.per_byte / ranks),
+        uses_nccl=device.type == "cuda" and dist.get_backend() != "gloo",
+    )
+    if device.type != "cuda":
+        return cluster
+    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    return dataclasses.replace(cluster, card_bytes=torch.cuda.mem_get_info(device)[1], host_bytes=host_bytes)
+
+
+def _forecast(cluster: Cluster, device: torch.device | None, options: argparse.Namespace) -> None:
+    given = {"card_bytes": options.card_gb, "host_bytes": options.host_gb}
+    cluster = dataclasses.replace(cluster, **{name: GB * size for name, size in given.items() if size})
+    model, link, training = options.outline, cluster.link, options.training_gb and GB * options.training_gb
+    _say(f"Link: {link.megabits:,.0f} Mbit/s for each machine, and {1e3 * link.latency:,.1f} ms for a hop")
+    _say(
+        f"Estimate for {model.entries / 1e6:,.4g}M {options.dtype} parameters and {options.step_ms:,.0f} ms a step:"
+    )
+    # Every rank times the codecs, since those of a machine slow each other down in training too.
+    for line in Forecast(model, cluster, options.step_ms / 1e3, device, training).lines():
+        _say(line)
 
 
 def _check(device: torch.device, options: argparse.Namespace) -> int:
@@ -102,25 +158,29 @@ def _check(device: torch.device, options: argparse.Namespace) -> int:
         return 1
     if ranks == 1:
         _say("One process has no link to measure. Launch: torchrun <your arguments> -m gradcomp_lightning check")
+        _say("Or describe a cluster, as in: gradcomp check --machines 4 --megabits 100")
     else:
         machines = ranks_by_machine(Link.world(device), per_machine)
         _say(f"Machines: {len(machines)}, with {' or '.join(map(str, sorted(set(map(len, machines)))))} ranks each")
-        _forecast(device, options)
+        try:
+            cluster = _measured(device, options)
+        except ValueError as error:
+            _say(str(error))
+            return 2
+        _forecast(cluster, device, options)
     _say(f"All checks passed in {time.perf_counter() - began:.0f} s.")
     return 0
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    if options.ranks_per_machine is not None and options.ranks_per_machine < 1:
-        parser.error("--ranks-per-machine must be at least 1")
+    options = _parse(argv)
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            parser.error("--device cuda, but torch finds no GPU")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
+    if options.machines is not None:
+        _forecast(_described(options), device if options.device or device.type == "cuda" else None, options)
+        return 0
     if dist.is_initialized():
         return _check(device, options)
     backend = options.backend or ("nccl" if device.type == "cuda" else "gloo")

@@ -5,22 +5,17 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.testing import assert_close
 
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.topology import exchange_over, open_link
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.engine import Engine, TensorInfo
-from gradcomp_lightning.engine.device import Moment
 from gradcomp_lightning.engine.exchange import complete
 from gradcomp_lightning.engine.transaction import Transaction
-from gradcomp_lightning.local_sgd.global_model import GlobalModel
-from gradcomp_lightning.local_sgd.outer import OuterOptimizer
-from gradcomp_lightning.local_sgd.rounds import Fragment
 from gradcomp_lightning.ops import Shape
 from gradcomp_lightning.ops.backend import use_backend
-from gradcomp_lightning.tuning.cost_model import Cost
 from gradcomp_lightning.tuning.measure import LinkSpeed, probe_link
 
 Checks = dict[str, Callable[[], None]]
@@ -123,33 +118,3 @@ def exchange_checks(device: torch.device, ranks_per_machine: int | None) -> Chec
 
 def measure_link(link: Link) -> LinkSpeed:
     return probe_link(link, 2**18, _LARGEST_PROBE, margin=0.3)
-
-
-@torch.no_grad()
-def measure_cost(config: CompressionConfig, device: torch.device, parameters: float) -> Cost:
-    """Run a config on a transformer layer, and scale the slowest rank's time to a model of so many `parameters`.
-
-    Under local steps the layer is a fragment, whose time is spread over a round.
-    """
-    width = 256 if device.type == "cpu" else 1024
-    shapes: list[Shape] = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
-    link, entries = _link_for(config, device), 12 * width**2
-    engine = _engine(shapes, config, device, link)
-    if config.local_steps > 1:
-        layer = nn.ParameterDict(_random(shapes, 0, device))
-        model = GlobalModel(layer, dict(layer.items()), link, config.local_steps)
-        fragment = Fragment(engine, model, OuterOptimizer.from_config(config))
-    seconds, meter = [], link.meter
-    for step in range(3):  # The first compiles kernels and builds tables.
-        tensors, sent, waited = _random(shapes, link.rank + step, device), meter.sent_bytes, meter.waiting.total_ms()
-        began = Moment(device)
-        if config.local_steps > 1:
-            model.corrections = tensors  # As if the rank had learnt them.
-            fragment.start_sync()
-            fragment.finish_sync()
-        else:
-            _average(engine, tensors)
-        seconds.append(Moment(device).seconds_since(began) - (meter.waiting.total_ms() - waited) / 1e3)
-    saving = link.all_reduce_bytes(4 * entries) / (meter.sent_bytes - sent)
-    codec = float(link.all_reduce(torch.tensor([min(seconds)], device=device), "MAX")) * parameters / entries
-    return Cost(saving * config.local_steps, codec / config.local_steps, engine.hops, config.local_steps)

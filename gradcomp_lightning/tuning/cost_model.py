@@ -14,7 +14,7 @@ from gradcomp_lightning.engine import TensorInfo
 from gradcomp_lightning.engine.transaction import fewest_stages
 from gradcomp_lightning.local_sgd.rounds import fragment_count, shortest_delay
 from gradcomp_lightning.methods import CompressionMethod, PowerSGD
-from gradcomp_lightning.methods.codec import CodecContext
+from gradcomp_lightning.methods.codec import CodecContext, WireCodec
 from gradcomp_lightning.ops import Shape
 
 
@@ -33,6 +33,8 @@ class Job:
     all_reduce_latency: float = 0.0
     fp32_bytes: int = 0
     """The size of the trainable parameters."""
+    broadcast: float = 0.0
+    """DDP's broadcast of the buffers before each forward pass, which local steps switch off."""
 
 
 class Cost(NamedTuple):
@@ -79,6 +81,10 @@ _JITTER = 1.25
 # The largest fragment has about this many times the mean's bytes, since tensors are not cut.
 _LARGEST_FRAGMENT = 1.25
 _MOST_STAGES = 64
+# Where a payload's length depends on the data, it is taken to list the share of a normal distribution beyond 2 sigma.
+_LISTED = 0.046
+CODEC_SHARE = 0.1
+"""The default's arithmetic against a step's computing, where it has not been timed."""
 
 
 def _wait_in_backward(job: Job, cost: Cost, stages: int) -> float:
@@ -139,7 +145,7 @@ def step_seconds(job: Job, cost: Cost) -> float:
     else:
         wait_for = _wait_in_round if cost.period > 1 else _wait_in_backward
         wait = wait_for(job, cost, _overlap(job, cost))
-    return job.compute + cost.codec + wait
+    return job.compute + cost.codec + wait + job.broadcast * (cost.period == 1)
 
 
 def speed_up(job: Job, preset: str, cost: Cost) -> float:
@@ -169,7 +175,7 @@ def estimate_cost(config: CompressionConfig, infos: Iterable[TensorInfo], partie
     for info in infos:
         dense += math.prod(info.shape) * info.dtype.itemsize
         dtype = torch.promote_types(info.dtype, torch.float32) if config.local_steps > 1 else info.dtype
-        sent += _payload_bytes(config.method_for(info.name), info.shape, dtype)
+        sent += payload_bytes(config.method_for(info.name), info.shape, dtype)
     # A gather sends a payload to each peer in one hop, and the sharded exchange about two in all, in two hops.
     gathers = config.exchange == "gather" or (config.exchange == "auto" and parties == 2)
     saving = dense * config.local_steps / max(sent * (parties / 2 if gathers else 1), 1)
@@ -178,8 +184,11 @@ def estimate_cost(config: CompressionConfig, infos: Iterable[TensorInfo], partie
 
 
 @functools.cache
-def _payload_bytes(method: CompressionMethod, shape: Shape, dtype: torch.dtype) -> int:
+def payload_bytes(method: CompressionMethod, shape: Shape, dtype: torch.dtype) -> int:
+    """What a rank encodes one tensor into."""
     chosen = method.for_tensor(shape, dtype)
     if chosen is None:
         return math.prod(shape) * dtype.itemsize
-    return sum(f.dtype.itemsize * (f.length or 0) for f in chosen.codec([shape], CodecContext()).fields().values())
+    codec, listed = chosen.codec([shape], CodecContext()), round(_LISTED * math.prod(shape))
+    fields = codec.wire.fields() if isinstance(codec, WireCodec) else codec.fields()
+    return sum(kind.itemsize * (listed if length is None else length) for kind, length in fields.values())
