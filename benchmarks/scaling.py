@@ -11,17 +11,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from benchmarks import link
 from examples import gpt
+from gradcomp_lightning.comm.echo import EchoLink
 from gradcomp_lightning.comm.exchange import LinkExchange
-from gradcomp_lightning.comm.link import Link, ring_bytes
 from gradcomp_lightning.comm.topology import exchange_over, open_link
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine import Engine, Exchange, TensorInfo
@@ -62,27 +60,8 @@ def _measure(rank: int, ranks: int, specs: list[str], infos: list[TensorInfo], f
     dist.destroy_process_group()
 
 
-class EchoLink(Link):
-    """Counts as a real link does, and answers as if every rank had sent what we did."""
-
-    def mean_async(self, tensor: Tensor) -> Any:
-        self.meter.add(sent_bytes=ring_bytes(tensor.nbytes, self.size))
-        yield from ()
-
-    def all_gather_async(self, row: Tensor) -> Any:
-        self.meter.add(sent_bytes=(self.size - 1) * row.shape[1])
-        yield from ()
-        return row.repeat(self.size, 1)
-
-    def all_to_all_async(self, rows: Tensor) -> Any:
-        self.meter.add(sent_bytes=(self.size - 1) * rows.shape[1])
-        yield from ()
-        return rows[:1].repeat(self.size, 1)
-
-
 def _project(spec: str, ranks: int, infos: list[TensorInfo]) -> float:
-    group: Any = SimpleNamespace(rank=lambda: 0, size=lambda: ranks)
-    exchange = LinkExchange(EchoLink(group, CPU), resolve_config(spec).exchange)
+    exchange = LinkExchange(EchoLink(ranks, CPU), resolve_config(spec).exchange)
     steps = _steps(spec, exchange, infos, decode=False)  # The other owners' shards would differ from ours.
     next(steps)
     return next(steps)

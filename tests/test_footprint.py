@@ -7,6 +7,10 @@ import pytest
 import torch
 
 from benchmarks import footprint
+from gradcomp_lightning.comm.echo import EchoLink
+from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.engine import TensorInfo
+from gradcomp_lightning.tuning.memory import extra_memory, lacks_room
 from tests.ranks import DEVICE, on_ranks
 
 SHAPES = [(2048, 1024), (1024,)] * 12
@@ -51,3 +55,24 @@ def test_host_memory_is_counted_but_not_touched():
     ((counted, kibibytes),) = on_ranks(run, 1)
     assert (counted.device // 2**30, counted.host // 2**30) == (2, 2)
     assert kibibytes < 2**17
+
+
+@pytest.mark.parametrize("spec", ["default", "ef21", "topk:residual_dtype=bf16", "slow-link"])
+def test_the_formula_is_a_little_above_the_count(spec):
+    shapes = [(16384, 4096), *[(4096, 4096), (8192, 4096), (4096,)] * 18]
+    infos = [TensorInfo(str(index), shape, torch.float32) for index, shape in enumerate(shapes)]
+    copy = 4 * sum(map(math.prod, shapes))
+    counted, predicted = footprint.count(shapes, spec), extra_memory(resolve_config(spec), infos)
+    assert counted.device <= predicted.device <= 1.15 * counted.device + 0.05 * copy
+    assert predicted.held == pytest.approx(counted.held, rel=0.1, abs=0.03 * copy)
+
+
+@pytest.mark.parametrize(("free_copies", "lacks"), [(0.3, True), (5, False)])
+def test_a_card_lacks_room_by_its_peak_and_what_is_free(free_copies, lacks, monkeypatch):
+    infos, copy = [TensorInfo(str(index), (4096, 4096), torch.float32) for index in range(64)], 2**32
+    for name in ("max_memory_allocated", "memory_reserved"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 7 * copy)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_copies * copy, 0))
+    configs = resolve_config("slow-link"), resolve_config("default")
+    assert lacks_room(*configs, infos, EchoLink(2, torch.device("cuda"))) == lacks
+    assert not lacks_room(*configs, infos, EchoLink(2, torch.device("cpu")))

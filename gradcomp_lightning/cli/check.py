@@ -138,9 +138,7 @@ def _forecast(cluster: Cluster, device: torch.device | None, options: argparse.N
     cluster = dataclasses.replace(cluster, **{name: GB * size for name, size in given.items() if size})
     model, link, training = options.outline, cluster.link, options.training_gb and GB * options.training_gb
     _say(f"Link: {link.megabits:,.0f} Mbit/s for each machine, and {1e3 * link.latency:,.1f} ms for a hop")
-    _say(
-        f"Estimate for {model.entries / 1e6:,.4g}M {options.dtype} parameters and {options.step_ms:,.0f} ms a step:"
-    )
+    _say(f"Estimate for {model.entries / 1e6:,.4g}M {options.dtype} parameters and {options.step_ms:,.0f} ms a step:")
     # Every rank times the codecs, since those of a machine slow each other down in training too.
     for line in Forecast(model, cluster, options.step_ms / 1e3, device, training).lines():
         _say(line)

@@ -82,10 +82,12 @@ class Forecast:
         all_reduce = cluster.link.per_byte * ring_bytes(self.model.nbytes, replicas)
         latency, hops = cluster.link.latency, 2 * (peers.bit_length() if cluster.uses_nccl else peers)
         # DDP broadcasts the buffers before each forward pass, down a tree. Local steps and FSDP2 do not.
-        broadcast = latency * peers.bit_length() * (self.model.has_buffers and cluster.shards == 1)
+        broadcast = latency * (1 + peers.bit_length()) / 2 * (self.model.has_buffers and cluster.shards == 1)
+        # With gloo, a rank that comes late asks for a peer's bytes only after its own have left.
+        turns = 1 if cluster.uses_nccl else 1 + 1 / peers
         fp32_bytes = 4 * self.model.entries // cluster.shards
         backward = _BACKWARD * self.compute
-        return Job(self.compute, backward, all_reduce, replicas, latency, hops * latency, fp32_bytes, broadcast)
+        return Job(self.compute, backward, all_reduce, replicas, latency, hops * latency, fp32_bytes, broadcast, turns)
 
     def cost(self, preset: str) -> Cost:
         """The bytes are counted on a sample of the model, and extended to the rest by the sizes of the payloads."""
@@ -138,10 +140,10 @@ class Forecast:
         """For the config as it is and with each setting that saves memory, the fewest shards on which it fits."""
         variants = {"": config}
         if config is not None:
-            setting = {"offload": True} if config.local_steps > 1 else {"residual_dtype": "bfloat16"}
-            if setting.keys() <= set(config.field_names()):
-                text = "".join(f"{key}={str(value).lower()}" for key, value in setting.items())
-                variants[text] = dataclasses.replace(config, **setting)
+            if config.local_steps > 1:
+                variants["offload=true"] = dataclasses.replace(config, offload=True)
+            else:
+                variants["residual_dtype=bfloat16"] = dataclasses.replace(config, residual_dtype="bfloat16")
         ranks, now = self.cluster.ranks_per_machine, self.cluster.shards
         options = [shards for shards in range(now, ranks + 1) if ranks % shards == 0]
         for text, variant in variants.items():

@@ -26,9 +26,8 @@ class Outline(NamedTuple):
     def of(cls, shapes: list[Shape], dtype: torch.dtype, has_buffers: bool = False) -> "Outline":
         if not any(map(math.prod, shapes)):
             raise ValueError("The model has no parameters.")
-        return cls(
-            [TensorInfo(str(i), shape, dtype) for i, shape in enumerate(shapes) if math.prod(shape)], has_buffers
-        )
+        infos = [TensorInfo(str(index), shape, dtype) for index, shape in enumerate(filter(math.prod, shapes))]
+        return cls(infos, has_buffers)
 
     @property
     def entries(self) -> int:

@@ -35,6 +35,8 @@ class Job:
     """The size of the trainable parameters."""
     broadcast: float = 0.0
     """DDP's broadcast of the buffers before each forward pass, which local steps switch off."""
+    turns: float = 1.0
+    """How many times longer a stage's bytes take, because the two directions between some ranks take turns."""
 
 
 class Cost(NamedTuple):
@@ -89,7 +91,7 @@ CODEC_SHARE = 0.1
 
 def _wait_in_backward(job: Job, cost: Cost, stages: int) -> float:
     """Each stage waits for the batch of the stage before, and sends one hop of each of the latest stages."""
-    busy, hop_seconds = job.backward + cost.codec, job.all_reduce / cost.saving / stages / cost.hops
+    busy, hop_seconds = job.backward + cost.codec, job.turns * job.all_reduce / cost.saving / stages / cost.hops
     now = arrival = 0.0
     for stage in range(1, stages + cost.hops):
         now = max(now + (stage <= stages) * busy / stages, arrival)

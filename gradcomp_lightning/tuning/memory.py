@@ -22,6 +22,8 @@ USABLE = 0.9
 """The share of a card that tensors can fill. The rest goes to fragmentation, NCCL and the libraries' workspaces."""
 # A codec's temporaries, in units of its group.
 _WORK = 1.3
+# Beside a bf16 residual, the groups in flight hold their sums in fp32.
+_IN_FLIGHT_BYTES = 2**29
 # Every-step compression keeps a copy of a state of up to this size, to take back a gradient that was not applied.
 _COPIED_BYTES = 2**26
 
@@ -54,7 +56,8 @@ def extra_memory(config: CompressionConfig, infos: Sequence[TensorInfo], replica
         return Memory(held + 3 * fragment, held)
     scratch = group if all(info.dtype == torch.float32 for info in infos) else max(group, largest)
     held = state * (2 if state <= _COPIED_BYTES else 1) + scratch * bool(state)
-    return Memory(held + _WORK * group + 2 * payload / fewest_stages(copy, 1) * bool(state), held)
+    work = _WORK * group if config.residual_type == torch.float32 else max(_WORK * group, min(copy, _IN_FLIGHT_BYTES))
+    return Memory(held + work + 2 * payload / fewest_stages(copy, 1) * bool(state), held)
 
 
 def _state_bytes(config: CompressionConfig, info: TensorInfo) -> int:
@@ -63,7 +66,7 @@ def _state_bytes(config: CompressionConfig, info: TensorInfo) -> int:
     if isinstance(method, EF21):
         return 12
     has_residual = config.decay_for(method) and not isinstance(method, NoCompression)
-    return getattr(torch, config.residual_dtype).itemsize if has_residual else 0
+    return config.residual_type.itemsize if has_residual else 0
 
 
 def lacks_room(config: CompressionConfig, running: CompressionConfig, infos: Sequence[TensorInfo], link: Link) -> bool:
