@@ -27,6 +27,7 @@ class CompressionMethod(Settings):
     Attributes:
         name: The method's name in a spec string. It is the class keyword `name=`, or the class's name in lower case.
         whole_model: Whether the codec must see all tensors together.
+        alias_of_k: The setting that `k` stands for in a spec, if the share of entries that is sent has another name.
         uses_residual: False if the method loses nothing, or has its own form of error feedback.
 
     Raises:
@@ -49,6 +50,7 @@ class CompressionMethod(Settings):
 
     name: ClassVar[str]
     whole_model: ClassVar[bool] = False
+    alias_of_k: ClassVar[str | None] = None
     uses_residual: ClassVar[bool] = True
 
     def __init_subclass__(cls, name: str | None = None, abstract: bool = False) -> None:
@@ -143,6 +145,18 @@ class CompressionMethod(Settings):
         return {"method": self.name, **super().to_dict()}
 
     @classmethod
+    def without_aliases(cls, data: Mapping[str, Any]) -> dict[str, Any]:
+        """Return settings as they were typed, with the method's own name in place of `k`.
+
+        Raises:
+            ValueError: Both are given.
+        """
+        renamed = {(cls.alias_of_k or key) if fold(key) == "k" else key: value for key, value in data.items()}
+        if len(renamed) < len(data):
+            raise ValueError(f"The {cls.name} setting {cls.alias_of_k!r} is given twice, once as 'k'.")
+        return renamed
+
+    @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "CompressionMethod":
         """Build a method from plain data, such as `to_dict` returns.
 
@@ -162,7 +176,7 @@ class CompressionMethod(Settings):
         """
         settings = dict(data)
         kind = METHODS[method_name(settings.pop("method", getattr(cls, "name", None)))]
-        return super(CompressionMethod, kind).from_dict(settings)
+        return super(CompressionMethod, kind).from_dict(kind.without_aliases(settings))
 
 
 def method_name(typed: object, other_names: Iterable[str] = ()) -> str:

@@ -1,7 +1,7 @@
 """A method at work on one group of tensors, and the messages through which it talks to the other ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, accumulate, mix_seed
+from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import put
 from gradcomp_lightning.ops.wire import check_finite
 
@@ -75,10 +76,12 @@ class CodecContext:
     Args:
         device: The device of the group's tensors.
         seed: The group's seed, which is the same on every rank.
+        tensor_seeds: If tensors are to be treated as if each were alone, the seed that each would then have.
     """
 
     device: torch.device | str = "cpu"
     seed: int = 0
+    tensor_seeds: tuple[int, ...] = ()
 
 
 @dataclass
@@ -130,6 +133,12 @@ class CodecStep:
         """This seed changes with each step, and is the same on all ranks."""
         return mix_seed(self.number, self.context.seed)
 
+    def seeded_runs(self, sizes: Sequence[int]) -> list[tuple[range, Tensor, int]]:
+        """Return the runs of equal tensors that draw together, each with its seed and its first index under that."""
+        if seeds := self.context.tensor_seeds:
+            return [(range(index, index + 1), mix_seed(self.number, seed), 0) for index, seed in enumerate(seeds)]
+        return [(run, self.shared_seed, run.start) for run in equal_runs(sizes)]
+
     @cached_property
     def rank_seed(self) -> Tensor:
         """This seed changes with each step, and differs between ranks."""
@@ -160,6 +169,7 @@ class Codec(ABC):
         unsent_state: The key of `create_state` that holds the compression error, if the codec has no residual.
         sends_changes: Whether the result is the sum of what `replay` gives for all steps so far.
         splits: Whether it defines `split`. A `whole_model` method's codec must.
+        replays_seeds: Whether `replay` draws what `run` drew, so that it needs each payload's seed and step.
 
     Example:
         >>> from dataclasses import dataclass
@@ -196,6 +206,7 @@ class Codec(ABC):
     unsent_state: str | None = None
     sends_changes: bool = False
     splits: bool = False
+    replays_seeds: bool = False
 
     @abstractmethod
     def fields(self) -> dict[str, Field]:

@@ -47,6 +47,7 @@ class EF21(CompressionMethod, name="ef21"):
     compression_ratio: float = 0.1
     momentum: float = 0.5
 
+    alias_of_k = "compression_ratio"
     uses_residual = False
 
     def validate(self) -> None:

@@ -53,6 +53,7 @@ class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
     base_ratio: float = 0.05
     sensitivity: float = 0.5
 
+    alias_of_k = "base_ratio"
     whole_model = True
 
     def validate(self) -> None:

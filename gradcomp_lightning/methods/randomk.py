@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Rounds, average_at
-from gradcomp_lightning.ops import Field, Layout, Shape, accumulate, mix_seed, settle, tiles
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, accumulate, mix_seed, settle, tiles
 from gradcomp_lightning.ops.hashing import random_words
 from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import floor_divide, put, remainder
@@ -61,33 +61,35 @@ class RandomKCodec(Codec):
 
     def __init__(self, layout: Layout, k: float) -> None:
         self.layout = layout
-        self.runs = [(run, kept_count(k, layout.sizes[run.start])) for run in equal_runs(layout.sizes)]
-        self.lengths = [len(run) * count for run, count in self.runs]
+        self.drawn = Layout([(kept_count(k, size),) for size in layout.sizes], 1, layout.device)
 
     def fields(self) -> dict[str, Field]:
-        return {"values": Field(torch.float32, sum(self.lengths))}
+        return {"values": Field(torch.float32, self.drawn.size)}
 
-    def _positions(self, seed: Tensor) -> Tensor:
+    def split(self, payload: Payload) -> list[Payload]:
+        return [{"values": values} for values in payload["values"].split(self.drawn.sizes)]
+
+    def _positions(self, step: CodecStep) -> Tensor:
         device = self.layout.device
-        positions = torch.empty(sum(self.lengths), dtype=torch.int64, device=device)
-        for (run, count), part in zip(self.runs, positions.split(self.lengths), strict=True):
+        positions = torch.empty(self.drawn.size, dtype=torch.int64, device=device)
+        for run, seed, first in step.seeded_runs(self.layout.sizes):
             size, offset = self.layout.sizes[run.start], self.layout.offsets[run.start]
-            run_seed = mix_seed(seed, run.start)
+            count, part, run_seed = self.drawn.sizes[run.start], self.drawn.rows(positions, run), mix_seed(seed, first)
             shifts = random_words(run_seed, len(run), skipped=count)[:, None] % size
             offsets = torch.arange(offset, offset + len(run) * size, size, device=device)[:, None]
             for start, stop in tiles.spans(count, device):
                 pattern = floor_divide(torch.arange(start * size, stop * size, size, device=device), count)
                 pattern.add_(remainder(random_words(run_seed, stop - start, skipped=start), size // count))
-                torch.add(remainder(pattern + shifts, size), offsets, out=part.view(-1, count)[:, start:stop])
+                torch.add(remainder(pattern + shifts, size), offsets, out=part[:, start:stop])
         return positions
 
     def run(self, step: CodecStep) -> Rounds:
-        positions = self._positions(step.shared_seed)
+        positions = self._positions(step)
         x = accumulate(step.source)
         values = x.index_select(0, positions)
         if step.source.residual is None:
-            for (run, count), part in zip(self.runs, values.split(self.lengths), strict=True):
-                part.mul_(self.layout.sizes[run.start] / count)
+            for run in equal_runs(self.layout.sizes):
+                self.drawn.rows(values, run).mul_(self.layout.sizes[run.start] / self.drawn.sizes[run.start])
             x.index_add_(0, positions, values, alpha=-1)
         else:
             put(x, positions, x.new_zeros(()))
@@ -96,4 +98,4 @@ class RandomKCodec(Codec):
         yield from average_at(positions, values, step)
 
     def replay(self, step: CodecStep) -> Rounds:
-        return average_at(self._positions(step.shared_seed), step.out.new_empty(sum(self.lengths)), step)
+        return average_at(self._positions(step), step.out.new_empty(self.drawn.size), step)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from gradcomp_lightning.methods.base import CompressionMethod
 from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Rounds, Summed, average_at
-from gradcomp_lightning.ops import Field, Layout, Shape, Sketch, Source, TopKWire, accumulate, settle
-from gradcomp_lightning.ops.matrices import equal_runs
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Sketch, Source, TopKWire, accumulate, settle
 from gradcomp_lightning.ops.primitives import put
 
 
@@ -73,10 +72,14 @@ class SketchCodec(Codec):
     def fields(self) -> dict[str, Field]:
         return {"sketch": Field(torch.float32, self.counters.size), "values": Field(torch.float32, self.selector.total)}
 
-    def _parts(self, seed: Tensor, counters: Tensor) -> list[tuple[range, Sketch, Tensor]]:
+    def split(self, payload: Payload) -> list[Payload]:
+        parts = payload["sketch"].split(self.counters.sizes), payload["values"].split(self.selector.counts)
+        return [{"sketch": sketch, "values": values} for sketch, values in zip(*parts, strict=True)]
+
+    def _parts(self, step: CodecStep, counters: Tensor) -> list[tuple[range, Sketch, Tensor]]:
         """Return each run of tensors of one size, their hashes, and their tables in `counters`."""
         parts = []
-        for run in equal_runs(self.layout.sizes):
+        for run, seed, _ in step.seeded_runs(self.layout.sizes):
             tables = self.counters.rows(counters, run).unflatten(1, (self.rows, -1))
             parts.append((run, Sketch(seed, self.layout.sizes[run.start], *tables.shape[1:]), tables))
         return parts
@@ -90,7 +93,7 @@ class SketchCodec(Codec):
     def run(self, step: CodecStep) -> Rounds:
         x = accumulate(step.source)
         counters = self.counters.zeros()
-        parts = self._parts(step.shared_seed, counters)
+        parts = self._parts(step, counters)
         for run, sketch, tables in parts:
             sketch.add(self.layout.rows(x, run), tables)
         yield Summed("sketch", counters)
@@ -105,5 +108,5 @@ class SketchCodec(Codec):
     def replay(self, step: CodecStep) -> Rounds:
         counters = self.counters.zeros()
         yield Summed("sketch", counters)
-        positions = self._find_heavy(self._parts(step.shared_seed, counters))
+        positions = self._find_heavy(self._parts(step, counters))
         yield from average_at(positions, counters.new_empty(positions.shape), step)
