@@ -2,9 +2,11 @@
 
 python -m benchmarks.scaling                        from the counter of a private loopback interface
 python -m benchmarks.scaling --project 64 1024      the engine's own count, with no network
+python -m benchmarks.scaling --forecast 16 1024     the step and the memory of a large model, by the cost model
 """
 
 import argparse
+import dataclasses
 import multiprocessing
 import os
 import subprocess
@@ -16,17 +18,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import link
+from benchmarks import arithmetic, link
 from examples import gpt
+from gradcomp_lightning.cli.forecast import GB, Cluster, Forecast
+from gradcomp_lightning.cli.model_outline import Outline
 from gradcomp_lightning.comm.echo import EchoLink
 from gradcomp_lightning.comm.exchange import LinkExchange
 from gradcomp_lightning.comm.topology import exchange_over, open_link
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine import Engine, Exchange, TensorInfo
 from gradcomp_lightning.engine.transaction import Transaction
+from gradcomp_lightning.tuning.cost_model import step_seconds
+from gradcomp_lightning.tuning.measure import LinkSpeed
 
 CPU = torch.device("cpu")
-STEPS = 3
+STEPS, SHARDS = 3, 8
+# Each config, and the preset that has its step time.
+FORECAST = {"none": "none", "default": "default", "slow-link": "slow-link", "slow-link:offload=true": "slow-link"}
 
 
 def _steps(spec: str, exchange: Exchange, infos: list[TensorInfo], decode: bool = True) -> Iterator[float]:
@@ -67,14 +75,42 @@ def _project(spec: str, ranks: int, infos: list[TensorInfo]) -> float:
     return next(steps)
 
 
+def _print_forecast(options: argparse.Namespace) -> None:
+    """On machines of eight shards."""
+    model = Outline.of(arithmetic.MODELS[options.model], torch.float32)
+    speed = LinkSpeed(options.latency_ms / 1e3, 8e-6 / options.megabits)
+    print("| Config | Ranks | MB per machine | Hops | Step, s | Without latency, s | Card, GB | Host, GB |")
+    print("|---" * 8 + "|")
+    for spec, preset in FORECAST.items():
+        for ranks in options.forecast:
+            cluster = Cluster(ranks // SHARDS, SHARDS, SHARDS, speed, uses_nccl=True)
+            forecast, without_latency = (
+                Forecast(model, each, options.step_ms / 1e3, device=None)
+                for each in (cluster, dataclasses.replace(cluster, link=speed._replace(latency=0)))
+            )
+            cost, job = forecast.cost(preset), forecast.job
+            card, host = forecast.memory(None if preset == "none" else resolve_config(spec), SHARDS)
+            steps = step_seconds(job, cost), step_seconds(without_latency.job, without_latency.cost(preset))
+            cells = [f"`{spec}`", f"{ranks:,}", f"{job.all_reduce / speed.per_byte / cost.saving / 1e6:,.0f}"]
+            cells += [f"{cost.hops or job.all_reduce_latency / speed.latency:.0f}", *(f"{s:.2f}" for s in steps)]
+            print(f"| {' | '.join(cells)} | {card / GB:.1f} | {host / GB:.0f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("specs", nargs="*", default=["none", "default", "topk:k=0.01", "quantization", "signsgd"])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 5, 8])
     parser.add_argument("--project", type=int, nargs="+", metavar="RANKS")
+    parser.add_argument("--forecast", type=int, nargs="+", metavar="RANKS")
+    parser.add_argument("--model", choices=arithmetic.MODELS, default="7B", help="with --forecast")
+    for name, default in (("--megabits", 10_000), ("--latency-ms", 50), ("--step-ms", 2000)):
+        parser.add_argument(name, type=float, default=default, help="with --forecast")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.forecast:
+        _print_forecast(options)
+        return
     if not options.project and not options.isolated:
         command = link.isolated([sys.executable, "-m", "benchmarks.scaling", "--isolated", *sys.argv[1:]])
         sys.exit(subprocess.call(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}))

@@ -32,7 +32,7 @@ class Rehearsal(NamedTuple):
 
 def start(module: nn.Module, link: Link, config: CompressionConfig) -> tuple[LocalSGD | GradientAverager, Optimizer]:
     """What a driver would set up, with AdamW."""
-    parameters, optimizer = dict(module.named_parameters()), torch.optim.AdamW(module.parameters())
+    parameters, optimizer = dict(module.named_parameters()), torch.optim.AdamW(module.parameters(), fused=True)
     local = config.local_steps > 1
     averager = LocalSGD(module, parameters, link, config) if local else GradientAverager(parameters, link, config)
     averager.note_optimizer(optimizer)
