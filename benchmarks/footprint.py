@@ -169,7 +169,7 @@ class _Peers(dist.ProcessGroup):
         return _Transfer(args)
 
     allreduce = broadcast = allgather = all_gather_single = all_to_all_single = reduce_scatter_single = _collective
-    _allgather_base = alltoall_base = _reduce_scatter_base = _collective
+    reduce = _allgather_base = alltoall_base = _reduce_scatter_base = _collective
 
 
 def _link(machines: int, ranks_per_machine: int) -> Link:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcomp_lightning import CompressionMethod, NoCompression, Quantization, register_compression
+from gradcomp_lightning.engine.state import without_owners
 from tests.ranks import DEVICE, FINAL_CHECKS
 
 
@@ -125,7 +126,7 @@ def weights_of(model):
 
 def tensors_of(state):
     """The tensors of a `sync.state_dict()`, by parameter name and kind."""
-    return {name: entry["state"] for name, entry in state["tensors"].items()}
+    return {name: without_owners(entry)["state"] for name, entry in state["tensors"].items()}
 
 
 def residuals_of(sync):

@@ -100,7 +100,7 @@ def _check_exchange(config: CompressionConfig, device: torch.device) -> None:
     engine = _engine(_SMALL, config, device, link)
     tensors = _random(_SMALL, link.rank, device)
     given, result = _flat(tensors), _average(engine, tensors)
-    sent = link.all_reduce(given - _flat(engine.residuals))
+    sent = link.all_reduce(given - _flat(engine.whole_residuals()))
     assert_close(result, link.broadcast(result.clone()), atol=1e-4, rtol=0)
     assert_close(result, sent / link.size, atol=1e-3, rtol=0)
 

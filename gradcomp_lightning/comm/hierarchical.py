@@ -1,25 +1,20 @@
 """The hierarchical exchange: it averages exactly inside each machine, and compresses only between machines.
 
-All ranks of a machine run the codec on the machine's mean, so they hold the same payloads, and each carries an equal
-share of them to the other machines. Collectives inside a machine are waited for at once: only the slow link overlaps
-with other work.
+Each rank of a machine runs the codec on its own pieces of the machine's mean (see `engine/divided.py`), and sends their
+payloads to the other machines. Of all else, such as dense tensors and the status, each carries an equal share.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradcomp_lightning.comm.exchange import LARGEST_BATCHED_SUM, LinkExchange, pack_rows, unpack_rows
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.engine.exchange import Task
 from gradcomp_lightning.engine.zero_rows import bitwise_or
 from gradcomp_lightning.methods.codec import Codec, CodecStep, Summed
-from gradcomp_lightning.ops import Payload, Source, accumulate
-from gradcomp_lightning.ops.wire import INPUT
+from gradcomp_lightning.ops import Payload
 
 
 class MachineLink(Link):
@@ -44,8 +39,7 @@ class MachineLink(Link):
         return self._machine.all_gather(received).transpose(0, 1).flatten(1)[:, :length].contiguous()
 
     def all_gather_async(self, row: Tensor) -> Task[Tensor]:
-        # A user's encoder may be random, and shares of different payloads would not fit together.
-        self._machine.broadcast(row)
+        """Here and in `all_to_all_async`, all ranks of a machine must pass the same."""
         return (yield from self._in_shares(super().all_gather_async, row))
 
     def all_to_all_async(self, rows: Tensor) -> Task[Tensor]:
@@ -57,34 +51,20 @@ class HierarchicalExchange(LinkExchange):
 
     def __init__(self, inside: Link, between: Link, kind: str, dense_bytes: float) -> None:
         super().__init__(MachineLink(inside, between), kind, dense_bytes)
-        self._machine = inside
-        self._equalized = WeakIdKeyDictionary()
+        self.machine = self._machine = inside
+        self._between = LinkExchange(between, kind, dense_bytes)
+
+    def begin_step(self) -> None:
+        self._between.begin_step()
 
     def average(self, message: Summed) -> Task[None]:
-        """A message of a codec is the same on all ranks of a machine, but dense gradients are not."""
+        """Dense gradients, which differ inside a machine."""
         if message.tensor.nbytes <= LARGEST_BATCHED_SUM and message.tensor.numel():
             self._machine.all_reduce(message.tensor.div_(self._machine.size))
         yield from super().average(message)
 
-    def _equalize(self, state: Mapping[str, Tensor]) -> None:
-        """State that was saved on another topology differs inside a machine. Loading it makes new tensors."""
-        for tensor in state.values():
-            if tensor.is_floating_point() and tensor not in self._equalized:
-                total = self._machine.all_reduce(tensor.to(torch.float64, copy=True))  # Equal values stay unchanged.
-                tensor.copy_(total.div_(self._machine.size))
-                self._equalized[tensor] = True
-
     def run(self, codec: Codec, step: CodecStep, state: Mapping[str, Tensor]) -> Task[None]:
-        self._equalize(state)
-        # The residuals are averaged too, so their mean over all ranks is kept whatever each rank began with.
-        source, residual = step.source, step.source.residual
-        x = self._machine.all_reduce(accumulate(source).div_(self._machine.size))
-        if x is residual:
-            mean = Source(step.out.zero_(), residual)
-        else:
-            mean = Source(x, None if residual is None else residual.zero_())
-        yield from super().run(codec, dataclasses.replace(step, source=mean, in_place=False), state)
-        source.sq_norms.copy_(torch.where(source.sq_norms[INPUT].isfinite(), mean.sq_norms, source.sq_norms))
+        yield from self._between.run(codec, step, state)
 
     def gather_from_each_rank(self, status: Payload) -> Task[Payload]:
         row = pack_rows({name: tensor[None] for name, tensor in status.items()})

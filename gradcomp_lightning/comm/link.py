@@ -32,6 +32,11 @@ def ring_bytes(nbytes: int, ranks: int) -> float:
     return 2 * (ranks - 1) / ranks * nbytes if ranks > 1 else nbytes
 
 
+def all_reduce_hops(ranks: int, is_ring: bool) -> int:
+    """The hops of a small all-reduce: around a ring twice, or with NCCL up a tree and down."""
+    return 2 * (ranks - 1 if is_ring else (ranks - 1).bit_length())
+
+
 def _paced_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views that cover contiguous `tensor`, for a dense collective each. The host waits between them.
 
@@ -88,9 +93,8 @@ class Link:
 
     @property
     def all_reduce_hops(self) -> int:
-        """The hops of a small all-reduce: around a ring twice, or with NCCL up a tree and down."""
         is_ring = self.device.type == "cpu" or dist.get_backend(self.group) == "gloo"
-        return 2 * (self.size - 1 if is_ring else (self.size - 1).bit_length())
+        return all_reduce_hops(self.size, is_ring)
 
     def flush(self) -> None:
         """Start the transfers that the tasks have queued."""
@@ -160,6 +164,16 @@ class Link:
         self._count((self.size - 1) * part.nbytes)
         _reduce_scatter(part, tensor, group=self.group)
         return part
+
+    def reduce(self, tensor: Tensor, target: int) -> None:
+        """Leave the sum in the `tensor` of rank `target`. What the others' then hold is undefined."""
+        self._count(ring_bytes(tensor.nbytes, self.size) / 2)
+        dist.reduce(tensor, group=self.group, group_dst=target)
+
+    def all_to_all_uneven(self, out: Tensor, sent: Tensor, out_sizes: list[int], sent_sizes: list[int]) -> None:
+        """Send each rank its run of flat `sent`, and fill `out` with what the ranks sent us."""
+        self._count((len(sent) - sent_sizes[self.rank]) * sent.itemsize)
+        dist.all_to_all_single(out, sent, out_sizes, sent_sizes, group=self.group)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Overwrite `tensor` with that of rank `source`, and return it."""

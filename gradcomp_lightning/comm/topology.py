@@ -133,9 +133,12 @@ def open_link(group: dist.ProcessGroup, device: torch.device, ranks_per_machine:
     return link
 
 
-def exchange_over(link: Link, config: CompressionConfig, nbytes: int) -> Exchange:
-    """A new exchange for an engine whose tensors have `nbytes` in all."""
+def exchange_over(link: Link, config: CompressionConfig, nbytes: int, shards: Link | None = None) -> Exchange:
+    """A new exchange for an engine whose tensors have `nbytes` in all. `shards` leads to the other shards of those."""
     dense_bytes = ring_bytes(nbytes, link.size) * config.local_steps
     if link.inside and link.between:
         return HierarchicalExchange(link.inside, link.between, config.exchange, dense_bytes)
-    return LinkExchange(link, config.exchange, dense_bytes) if link.size > 1 else Exchange(link.meter)
+    exchange = LinkExchange(link, config.exchange, dense_bytes) if link.size > 1 else Exchange(link.meter)
+    if shards and shards.size > 1:
+        exchange.machine, exchange.holds_shards = shards, True
+    return exchange

@@ -1,14 +1,16 @@
 """The one engine under every interface: the state for averaging named tensors over ranks, with error feedback."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcomp_lightning.config import CompressionConfig
+from gradcomp_lightning.engine.divided import DividedGroup, GatheredGroup, OwnedGroup
 from gradcomp_lightning.engine.exchange import Exchange
-from gradcomp_lightning.engine.group import CompressedGroup, Group, Scratch, TensorInfo, context_for, plan_groups
+from gradcomp_lightning.engine.group import CompressedGroup, Group, Scratch, TensorInfo, payload_bytes
+from gradcomp_lightning.engine.plan import make_groups
 from gradcomp_lightning.engine.stats import Meter
 from gradcomp_lightning.engine.zero_rows import LiveRows
 from gradcomp_lightning.ops.backend import uses_triton
@@ -60,20 +62,17 @@ class Engine:
 
     def _allocate(self) -> None:
         """Sort the tensors into groups, each with new state."""
-        config, device, infos = self.config, self.device, list(self.infos.values())
-        methods = {info.name: config.method_for(info.name, info.need) for info in infos}
-        self.groups: list[Group] = []
-        for method, members in plan_groups(infos, methods, device, self.exchange.world_size):
-            if method is None:
-                self.groups.append(Group(members))
-                continue
-            context = context_for(members[0].name, config.seed, device)
-            decay = config.decay_for(method, members[0].need, self._max_decay)
-            self.groups.append(CompressedGroup(members, method, context, decay, getattr(torch, config.residual_dtype)))
+        device = self.device
+        self.groups: list[Group] = make_groups(
+            list(self.infos.values()), self.config, device, self.exchange, self._max_decay
+        )
         self.group_of = {name: group for group in self.groups for name in group.names}
         self.compressed = [group for group in self.groups if isinstance(group, CompressedGroup)]
         self.compressed_names = [name for group in self.compressed for name in group.names]
         self.residuals = {name: view for group in self.compressed for name, view in group.residuals.items()}
+        """Where a machine's ranks own pieces, it has only this rank's. See `own_rows` and `whole_residuals`."""
+        self.owned = [group for group in self.compressed if isinstance(group, OwnedGroup)]
+        self.divided = [group for group in self.compressed if isinstance(group, DividedGroup)]
         without_zero_level = [info for group in self.compressed if not group.codec.keeps_zeros for info in group.infos]
         self.live_rows = LiveRows({i.name: i.shape[0] for i in without_zero_level if len(i.shape) > 1}, device)
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
@@ -91,6 +90,32 @@ class Engine:
     def compressing(self) -> bool:
         """Whether the latest step was past the warm-up."""
         return self._past_warmup
+
+    def own_rows(self, name: str, tensor: Tensor) -> Tensor:
+        """The part of a tensor of `name`'s shape that its entry in `residuals` belongs to."""
+        group = self.group_of[name]
+        return group.own_rows(name, tensor) if isinstance(group, OwnedGroup) else tensor
+
+    def whole_residuals(self) -> dict[str, Tensor]:
+        """Each tensor's residual in the tensor's shape, to read. All ranks of a machine must call it."""
+        return {name: residual for group in self.compressed for name, residual in group.whole_residuals().items()}
+
+    def swap_residuals(self, flats: Mapping[CompressedGroup, Tensor]) -> None:
+        """Keep these groups' residuals in other flat tensors, which may be on the host while no codec runs."""
+        for group, flat in flats.items():
+            group.set_residual(flat)
+            self.residuals.update(group.residuals)
+
+    def payload_bytes(self, name: str) -> float | None:
+        """The size of a tensor's payload, or of a shard's share of it. None if that depends on the values."""
+        group, info = self.group_of[name], self.infos[name]
+        if group.method is None:
+            return torch.Size(info.shape).numel() * info.dtype.itemsize
+        if not isinstance(group, DividedGroup):
+            return payload_bytes(group.method, info.shape)
+        sizes = [payload_bytes(group.method, p.shape) for pieces in group.pieces for p in pieces if p.name == name]
+        shards = group.machine.size if isinstance(group, GatheredGroup) else 1
+        return None if None in sizes else sum(filter(None, sizes)) / shards
 
     def set_steps(self, steps: int) -> None:
         self.steps.fill_(steps)
@@ -119,9 +144,10 @@ class Engine:
             state[name]["live_rows"] = flags
         return state
 
-    def shared_state(self) -> list[Tensor]:
-        """The part of the state that must be equal on all ranks."""
-        return [group.method_state[kind] for group in self.compressed for kind in group.codec.shared_state]
+    def shared_state(self, owned: bool = False) -> list[Tensor]:
+        """The part of the state that must be equal on all ranks, or if `owned` on those with our place in a machine."""
+        groups = [group for group in self.compressed if group.codec_shapes and isinstance(group, OwnedGroup) == owned]
+        return [group.method_state[kind] for group in groups for kind in group.codec.shared_state]
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.steps.clone(), self.state(copy=True))
@@ -141,6 +167,19 @@ class Engine:
 
         The tensors are grouped as a new engine on that link would group them, so a rank that has just come fits in.
         """
-        state = Snapshot(self.steps, self.state())
+        state = self.state()
+        if not (self.exchange.machine or exchange.machine):
+            self.exchange = exchange
+            self.restore(Snapshot(self.steps, state))
+            return
+        # The pieces have other owners now, so only the residuals' mean is kept.
+        residuals = self.residuals | {
+            name: group.as_whole(name, residual) for group in self.owned for name, residual in group.residuals.items()
+        }
         self.exchange = exchange
-        self.restore(state)
+        self.restore(Snapshot(self.steps, {}))
+        for name, residual in residuals.items():
+            if isinstance(group := self.group_of[name], OwnedGroup):
+                group.load_whole(name, {"residual": residual})
+            else:
+                self.residuals[name].copy_(residual)

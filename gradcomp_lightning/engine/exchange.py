@@ -20,6 +20,21 @@ class Work(Protocol):
     def wait(self) -> Any: ...
 
 
+class Machine(Protocol):
+    """The blocking collectives among the ranks of one machine."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor: ...
+
+    def reduce(self, tensor: Tensor, target: int) -> None: ...
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
+
+    def all_to_all_uneven(self, out: Tensor, sent: Tensor, out_sizes: list[int], sent_sizes: list[int]) -> None: ...
+
+
 _T = TypeVar("_T")
 Task = Generator[Work, None, _T]
 """A computation that queues a transfer, yields it, and is resumed once the transfer is complete."""
@@ -63,6 +78,10 @@ class Exchange:
 
     rank = 0
     world_size = 1
+    machine: Machine | None = None
+    """The ranks with which this one divides the codec's work."""
+    holds_shards = False
+    """Whether those hold other shards of the same tensors, and not whole tensors to be averaged with ours."""
 
     def __init__(self, meter: Meter | None = None) -> None:
         self.meter = meter or Meter()
@@ -106,10 +125,20 @@ class Exchange:
 
     def run(self, codec: Codec, step: CodecStep, state: Mapping[str, Tensor]) -> Task[None]:
         """Take one step of a codec that keeps `state`."""
-        yield from self.carry(codec.run(step))
+        yield from self.carry(codec.run(step), None if step.in_place else step.out)
 
-    def carry(self, rounds: Rounds) -> Task[None]:
-        """Run a codec's rounds to their end."""
+    def _average_part(self, message: Summed | Packed, borrowed: Tensor | None) -> Task[None]:
+        if isinstance(message, Packed):
+            yield from self.average_packed(message)
+        elif borrowed is not None and message.tensor.untyped_storage() is borrowed.untyped_storage():
+            copy = message.tensor.clone()
+            yield from self.average(Summed(message.name, copy))
+            message.tensor.copy_(copy)
+        else:
+            yield from self.average(message)
+
+    def carry(self, rounds: Rounds, borrowed: Tensor | None = None) -> Task[None]:
+        """Run a codec's rounds to their end. The memory of `borrowed` is not the codec's during a transfer."""
         reply: dict[str, Tensor] | None = None
         while True:
             try:
@@ -123,6 +152,4 @@ class Exchange:
                 reply = yield from self.scatter(message.payload)
             else:
                 parts = message if isinstance(message, list) else [message]
-                yield from together(
-                    [self.average(m) if isinstance(m, Summed) else self.average_packed(m) for m in parts]
-                )
+                yield from together([self._average_part(part, borrowed) for part in parts])

@@ -3,14 +3,16 @@
 import functools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradcomp_lightning.engine.exchange import Exchange, Task
 from gradcomp_lightning.methods import CompressionMethod
-from gradcomp_lightning.methods.codec import CodecContext
+from gradcomp_lightning.methods.balance import row_norms
+from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep
 from gradcomp_lightning.needs import Need
 from gradcomp_lightning.ops import Layout, Shape
 
@@ -28,6 +30,19 @@ class TensorInfo(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     need: Need = Need.NOTHING
+    whole: Shape | None = None
+    """If `shape` is that of a shard, and the exchange's machine has the other shards: the shape of them all."""
+    dim: int = 0
+    """The axis along which it is sharded."""
+
+
+@functools.cache
+def payload_bytes(method: CompressionMethod, shape: Shape) -> int | None:
+    """The size of one tensor's payload. None if that depends on its values."""
+    fields = method.codec([shape], CodecContext()).fields().values()
+    if any(field.length is None for field in fields):
+        return None
+    return sum(field.dtype.itemsize * (field.length or 0) for field in fields)
 
 
 def copy_by_dtype(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -46,6 +61,8 @@ class Group:
         self.infos = list(infos)
         self.names = [info.name for info in infos]
         self.dense_layout = Layout([info.shape for info in infos])
+        self.entries = self.dense_layout.size
+        """Its weight in the stages of a backward pass."""
 
 
 class Scratch:
@@ -75,46 +92,95 @@ def context_for(name: str, seed: int, device: torch.device | str = "cpu") -> Cod
     return CodecContext(device, zlib.crc32(f"{seed}:{name}".encode()) >> 1)
 
 
+def freed_while_waiting(buffer: Tensor, task: Task[None]) -> Task[None]:
+    """Run a codec's task, and take `buffer`'s memory away during each transfer. `CodecStep` allows that."""
+    storage = buffer.untyped_storage()
+    nbytes = storage.nbytes()
+    for work in task:
+        if frees := storage.resizable():  # It is not, once numpy has seen it.
+            storage.resize_(0)
+        yield work
+        if frees:
+            storage.resize_(nbytes)
+
+
+class Recipe(NamedTuple):
+    """How a group is compressed."""
+
+    method: CompressionMethod
+    context: CodecContext
+    decay: float
+    residual_dtype: torch.dtype
+
+
 class CompressedGroup(Group):
     """Tensors that share a method: their codec, its state, and their residual unless `decay` is 0."""
 
     method: CompressionMethod
 
-    def __init__(
-        self,
-        infos: Sequence[TensorInfo],
-        method: CompressionMethod,
-        context: CodecContext,
-        decay: float,
-        residual_dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, infos: Sequence[TensorInfo], recipe: Recipe) -> None:
         super().__init__(infos)
-        self.method = method
-        self.context = context
-        self.decay = decay
-        self.codec = method.codec([info.shape for info in infos], context)
-        self.layout = self.codec.layout
-        self.residual = self.layout.zeros(residual_dtype) if decay else None
+        self.method, self.context, self.decay, residual_dtype = recipe
+        self.codec = self.new_codec()
+        self._residual_names, self.layout = self._residual_layout()
+        self.residual: Tensor | None = None
         self.residuals: dict[str, Tensor] = {}
-        if self.residual is not None:
-            self.residuals = dict(zip(self.names, self.layout.views(self.residual), strict=True))
-        self.method_state = self.codec.create_state()
-        self.sq_norms = torch.zeros(2, device=context.device)
+        if self.decay:
+            self.set_residual(self.layout.zeros(residual_dtype))
+        self.method_state = self.codec.create_state() if self.codec_shapes else {}
+        self.sq_norms = torch.zeros(2, device=self.context.device)
         """The `Source.sq_norms` of the latest step."""
+
+    @property
+    def codec_shapes(self) -> dict[str, Shape]:
+        """What this rank's codec works on, by tensor name."""
+        return {info.name: info.shape for info in self.infos}
+
+    def new_codec(self) -> Codec:
+        first = self.infos[0]
+        return self.method.codec(list(self.codec_shapes.values()) or [first.whole or first.shape], self.context)
+
+    def _residual_layout(self) -> tuple[list[str], Layout]:
+        return self.names, self.codec.layout
+
+    def set_residual(self, flat: Tensor) -> None:
+        self.residual = flat
+        self.residuals = dict(zip(self._residual_names, self.layout.views(flat), strict=True))
+
+    def own_rows(self, name: str, tensor: Tensor) -> Tensor:
+        """The part of a tensor of `name`'s shape that its entry in `residuals` belongs to."""
+        return tensor
+
+    def whole_residuals(self) -> dict[str, Tensor]:
+        return self.residuals
 
     def state(self, copy: bool = False) -> dict[str, dict[str, Tensor]]:
         """Views or copies of the state, by tensor name and then by kind."""
-        parts = {}
+        state: dict[str, dict[str, Tensor]] = {name: {} for name in self.names}
         if self.residual is not None:
-            parts["residual"] = self.layout.views(self.residual.clone()) if copy else list(self.residuals.values())
+            views = self.layout.views(self.residual.clone()) if copy else self.residuals.values()
+            for name, view in zip(self._residual_names, views, strict=True):
+                state[name]["residual"] = view
         for kind, buffer in self.method_state.items():
-            parts[kind] = self.codec.split_state(buffer.clone() if copy else buffer)
-        return {name: {kind: views[index] for kind, views in parts.items()} for index, name in enumerate(self.names)}
+            views = self.codec.split_state(buffer.clone() if copy else buffer)
+            for name, view in zip(self.codec_shapes, views, strict=True):
+                state[name][kind] = view
+        return state
 
     def reset(self) -> None:
         if self.residual is not None:
             self.residual.zero_()
-        self.method_state = self.codec.create_state()
+        self.method_state = self.codec.create_state() if self.codec_shapes else {}
+
+    def row_norms(self, values: Tensor) -> Tensor | None:
+        """For `CodecStep.row_norms`, from the flat gradient."""
+        return row_norms(self.layout, values) if self.codec.balances_rows else None
+
+    def run(self, exchange: Exchange, step: CodecStep, frees: bool) -> Task[None]:
+        """One step of the codec. `frees`: `step.out` is ours alone, and holds no memory during a transfer."""
+        if self.codec_shapes:
+            task = exchange.run(self.codec, step, self.method_state)
+            yield from freed_while_waiting(step.out, task) if frees else task
 
     def fits_codec(self, tensors: list[Tensor]) -> bool:
         """Whether the codec can work on the caller's memory, with no copy into the scratch buffer."""
@@ -132,20 +198,24 @@ def group_capacity(entries: int, device: torch.device, ranks: int) -> tuple[int,
 
 
 def plan_groups(
-    infos: Sequence[TensorInfo], methods: Mapping[str, CompressionMethod], device: torch.device, ranks: int
+    infos: Sequence[TensorInfo],
+    routes: Mapping[str, CompressionMethod | None],
+    device: torch.device,
+    ranks: int,
+    apart: Collection[str] = (),
 ) -> list[tuple[CompressionMethod | None, list[TensorInfo]]]:
     """Groups of one method (None: dense) and one dtype, filled in the order of backward: last tensor first.
 
-    They follow from the list of tensors alone, so that DDP's buckets never affect a result.
+    They follow from the list of tensors alone, so that DDP's buckets never affect a result. The tensors named in
+    `apart` share no group with the others.
     """
     capacity, largest = group_capacity(sum(math.prod(info.shape) for info in infos), device, ranks)
-    route = functools.cache(lambda method, shape, dtype: method.for_tensor(shape, dtype))
     groups: list[tuple[CompressionMethod | None, list[TensorInfo]]] = []
     filling: dict[object, tuple[list[TensorInfo], int]] = {}
     for info in reversed(infos):
-        method, size = route(methods[info.name], info.shape, info.dtype), math.prod(info.shape)
+        method, size = routes[info.name], math.prod(info.shape)
         together = method is not None and method.whole_model
-        key = (method, None if together else info.dtype, method is not None and info.need)
+        key = (method, None if together else info.dtype, method is not None and info.need, info.name in apart)
         members, filled = filling.get(key, ([], 0))
         if not members or (not together and (filled >= capacity or filled + size > largest)):
             members, filled = [], 0

@@ -211,7 +211,7 @@ class GradientMasks:
             mask = unpack_flags(bits, means[name].numel()).view(means[name].shape)
             means[name].masked_fill_(mask, 0)
             if name in self._engine.residuals:
-                self._engine.residuals[name].masked_fill_(mask, 0)
+                self._engine.residuals[name].masked_fill_(self._engine.own_rows(name, mask), 0)
 
     def _let_go(self, name: str) -> None:
         self._masks.pop(name, None)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.engine.device import may_be_set
+from gradcomp_lightning.engine.divided import OwnedGroup
 from gradcomp_lightning.engine.engine import Engine, Snapshot
 from gradcomp_lightning.engine.exchange import ANY_RANK, Task, Work
 from gradcomp_lightning.engine.group import CompressedGroup, Group, copy_by_dtype
 from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
-from gradcomp_lightning.methods.balance import row_norms
 from gradcomp_lightning.methods.codec import CodecStep, Summed
 from gradcomp_lightning.ops import Payload, Source, primitives
 from gradcomp_lightning.ops.wire import ERROR, INPUT
@@ -49,7 +49,8 @@ class Transaction:
         engine: Its state is changed in place.
         scale: The loss scale that the tensors carry.
         wants_means: Whether the means replace the tensors. If not, only the payloads are of interest.
-        backup: Whether to copy the state first, for `abort` and for checkpoints until this step ends.
+        in_place: If not, the means are new tensors in `means`, and no compressed group is held dense during a transfer.
+        backup: Whether to copy the state first, for `abort` and for checkpoints until this step ends. Or that copy.
         stages: The tensors come in a backward pass, which is cut into at most so many stages of equal bytes. Each
             stage ends by waiting for the transfers of the one before, and sending their next rounds with its own first.
             There are more stages if the groups in flight would be too large. None: `submit` sends nothing and never
@@ -62,10 +63,13 @@ class Transaction:
         scale: Tensor | None = None,
         *,
         wants_means: bool = True,
-        backup: bool = False,
+        in_place: bool = True,
+        backup: bool | Snapshot = False,
         stages: int | None = None,
     ) -> None:
-        engine.backup = engine.snapshot() if backup else None
+        for group in engine.owned:
+            group.merge_loaded()
+        engine.backup = engine.snapshot() if backup is True else backup or None
         engine.count_step()
         engine.live_rows.begin_step()
         engine.exchange.begin_step()
@@ -81,10 +85,11 @@ class Transaction:
         """After `finish`: for each tensor that this rank did not use, whether no rank did."""
         self.extras: Payload = {}
         """After `finish`: the ranks' `extras`, with a row for each rank."""
+        self.means: dict[str, Tensor] = {}
+        """After `finish`: the means. With `in_place`, they are the tensors that were submitted."""
 
-        self._wants_means = wants_means
+        self._wants_means, self._in_place = wants_means, in_place
         self._number = engine.steps - engine.config.warmup_steps
-        self._tensors: dict[str, Tensor] = {}
         self._unused: dict[str, bool] = {}
         self._missing = {group: len(group.names) for group in engine.groups}
         self._queued: list[_Pending] = []
@@ -93,8 +98,10 @@ class Transaction:
         self._dense: deque[tuple[_Pending, int]] = deque()
         """With `stages`: the dense groups and their bytes. As under plain DDP, no stage waits for them."""
         self._hops = 0
-        self._entries = sum(group.dense_layout.size for group in engine.groups)
-        self._stages = stages and max(stages, fewest_stages(4 * self._entries, engine.hops))
+        self._entries = sum(group.entries for group in engine.groups)
+        # Shards may differ in their other hops, and those that divide groups must have the same stages.
+        hops = max(group.hops or 0 for group in engine.divided) if engine.divided else engine.hops
+        self._stages = stages and max(stages, fewest_stages(4 * self._entries, hops))
         self._stage = self._submitted = 0
         self._overflow_probes: list[Tensor] = []
         self._status_started = False
@@ -106,10 +113,12 @@ class Transaction:
 
         `unused` names the tensors that this rank did not use, and tells whether each still holds an earlier gradient.
         One that no rank used ends as it began, and so does its state.
+
+        Without `in_place`, it empties the dict that it gets, so that each tensor is freed once it is encoded.
         """
-        self._tensors.update(tensors)
         self._unused.update(unused)
-        for name in tensors:
+        for name in list(tensors):
+            self.means[name] = tensors.pop(name) if isinstance(tensors, dict) and not self._in_place else tensors[name]
             group = self.engine.group_of[name]
             self._missing[group] -= 1
             if not self._missing[group]:
@@ -123,7 +132,7 @@ class Transaction:
                 self._queued += self._wait_for(self._dense.popleft()[0])
         else:
             self._queued += started
-        self._submitted += group.dense_layout.size
+        self._submitted += group.entries
         if self._stages and self._submitted < self._entries:
             stage = self._submitted * self._stages // self._entries
             if stage > self._stage:
@@ -142,7 +151,9 @@ class Transaction:
         """With all tensors submitted: all-gather the flags for overflows and unused tensors, and flat `extras`."""
         if self._status_started:
             return
-        if absent := [name for name in self.engine.infos if name not in self._tensors]:
+        if absent := [
+            name for group, n in self._missing.items() if n for name in group.names if name not in self.means
+        ]:
             raise RuntimeError(f"This step got no tensor for {len(absent)} parameters, such as {absent[0]!r}.")
         self._status_started = True
         if self.gathers_status or extras:
@@ -165,7 +176,7 @@ class Transaction:
         self.engine.hops = self._hops
         with self._computing():
             self._commit()
-        self.engine.meter.add(tensors=len(self._tensors))
+        self.engine.meter.add(tensors=len(self.means))
 
     def abort(self) -> None:
         """Give up the step, without waiting for any transfer. What the submitted tensors hold is then undefined.
@@ -204,12 +215,11 @@ class Transaction:
     def _average(self, group: Group) -> Task[None]:
         engine = self.engine
         for name in group.names:
-            engine.live_rows.observe(name, self._tensors[name], engine.residuals.get(name))
-        tensors = [self._tensors[name] for name in group.names]
+            engine.live_rows.observe(name, self.means[name], engine.residuals.get(name), engine.own_rows)
         if isinstance(group, CompressedGroup) and self.compressed:
-            yield from self._average_compressed(group, tensors)
+            yield from self._average_compressed(group)
         else:
-            yield from self._average_dense(group, tensors)
+            yield from self._average_dense(group, [self.means[name] for name in group.names])
 
     def _average_dense(self, group: Group, tensors: list[Tensor]) -> Task[None]:
         if self.scale is not None and self.engine.compressed:
@@ -222,30 +232,43 @@ class Transaction:
         if self._wants_means:
             copy_by_dtype(tensors, group.dense_layout.views(flat))
 
-    def _average_compressed(self, group: CompressedGroup, tensors: list[Tensor]) -> Task[None]:
+    def _flat_input(self, group: CompressedGroup) -> tuple[Tensor, bool]:
+        """The codec's input, and whether that is the caller's own memory."""
+        tensors = [self.means[name] for name in group.names]
+        if isinstance(group, OwnedGroup):
+            return group.reduce(tensors), False
+        # Unscaling writes to the input, in fp32.
+        may_write = self.scale is None or (self._wants_means and tensors[0].dtype == torch.float32)
+        if self._in_place and may_write and group.fits_codec(tensors):
+            return tensors[0].view(-1), True
+        if self._in_place:
+            values, views = self.engine.scratch.lend(group.layout)
+        else:
+            values = torch.empty(group.layout.size, device=self.engine.device)
+            views = group.layout.views(values)
+        torch._foreach_copy_(views, tensors)
+        group.layout.clear_padding(values)
+        return values, False
+
+    def _average_compressed(self, group: CompressedGroup) -> Task[None]:
         """Error feedback: the codec compresses the tensors plus the residual, and leaves its error in the residual."""
         engine, scale = self.engine, self.scale
-        held_back = self._hold_back_unused(group)
-        staged = not group.fits_codec(tensors)
-        if scale is not None:  # Unscaling writes to the input, in fp32.
-            staged |= not self._wants_means or tensors[0].dtype != torch.float32
-        if staged:
-            values, views = engine.scratch.lend(group.layout)
-            torch._foreach_copy_(views, tensors)
-            group.layout.clear_padding(values)
-        else:
-            values = tensors[0].view(-1)
-        out = values if staged or self._wants_means else engine.scratch.lend(group.layout)[0]
+        values, is_callers = self._flat_input(group)
+        held_back = self._hold_back_unused(group, values)
+        if not self._in_place:
+            for name in group.names:
+                del self.means[name]
+        out = engine.scratch.lend(group.layout)[0] if is_callers and not self._wants_means else values
         if scale is not None:
             values.div_(scale)
 
         source = Source(values, group.residual, group.decay)
         group.sq_norms = source.sq_norms
         step = CodecStep(source, out, self._number, group.context, engine.exchange.rank, self._wants_means)
-        step.in_place, step.ranks = self._wants_means and not staged, engine.exchange.world_size
-        if engine.balance_rows and group.codec.balances_rows:
-            step.row_norms = row_norms(group.layout, values)
-        yield from engine.exchange.run(group.codec, step, group.method_state)
+        step.in_place, step.ranks = self._wants_means and is_callers, engine.exchange.world_size
+        if engine.balance_rows:
+            step.row_norms = group.row_norms(values)
+        yield from group.run(engine.exchange, step, frees=isinstance(group, OwnedGroup) or not self._in_place)
 
         for name, residual in held_back.items():
             group.residuals[name].add_(residual)
@@ -253,24 +276,37 @@ class Transaction:
             group.layout.clear_padding(group.residual)
         if self._wants_means and scale is not None:
             out.mul_(scale)
-        if self._wants_means and staged:
-            copy_by_dtype(tensors, views)
+        if self._wants_means and not is_callers:
+            self._deliver(group, out)
 
-    def _hold_back_unused(self, group: CompressedGroup) -> dict[str, Tensor]:
+    def _deliver(self, group: CompressedGroup, flat: Tensor) -> None:
+        if isinstance(group, OwnedGroup):
+            if not self._in_place:
+                self.means.update({info.name: flat.new_empty(info.shape) for info in group.infos})
+            group.spread(flat, [self.means[name] for name in group.names])
+        elif self._in_place:
+            copy_by_dtype([self.means[name] for name in group.names], group.layout.views(flat))
+        else:
+            self.means.update(zip(group.names, group.layout.views(flat), strict=True))
+
+    def _hold_back_unused(self, group: CompressedGroup, values: Tensor) -> dict[str, Tensor]:
         """DDP drops the result for a parameter that no rank used, so a rank that did not use it sends no residual."""
         held_back: dict[str, Tensor] = {}
         if self._unused.keys().isdisjoint(group.names):
             return held_back
+        inputs = dict(zip(group.residuals, group.layout.views(values), strict=False))
         for name, kinds in group.state().items():
             if name not in self._unused:
                 continue
-            tensor = self._tensors[name]
+            tensor = self.means[name]
             copies = {kind: view.clone() for kind, view in kinds.items()}
             self._undo[name] = [(tensor, tensor.clone() if self._unused[name] else None)]
             self._undo[name] += zip(kinds.values(), copies.values(), strict=True)
             if "residual" in kinds:
                 held_back[name] = copies["residual"]
-                kinds["residual"].zero_()
+                if isinstance(group, OwnedGroup):  # Another rank of the machine may have used it.
+                    held_back[name] = held_back[name] * ~inputs[name].any()
+                kinds["residual"].sub_(held_back[name])
         return held_back
 
     def _gather_status(self, extras: Mapping[str, Tensor]) -> Task[None]:
@@ -306,9 +342,9 @@ class Transaction:
         engine.steps += self._counts()
         if self.compressed:
             self._undo_unused()
-            engine.live_rows.clear_others(engine.residuals)
+            engine.live_rows.clear_others(engine.residuals, engine.own_rows)
             if self._wants_means:
-                engine.live_rows.clear_others(self._tensors)
+                engine.live_rows.clear_others(self.means)
             self._record_norms()
             if self._wants_means and self.overflow is not None and may_be_set(self.overflow):
                 self._mark_overflow(self.overflow)
@@ -328,11 +364,14 @@ class Transaction:
         totals = torch.stack([group.sq_norms for group in self.compressed]).sum(0)
         kept = [group.sq_norms[ERROR] for group in self.compressed if group.residual is not None]
         residual = torch.stack(kept).sum(0, keepdim=True) if kept else totals.new_zeros(1)
-        self.engine.meter.record_sq_norms(self.engine, torch.cat([totals, residual]))
+        sq_norms = torch.cat([totals, residual])
+        if divided := self.engine.divided:
+            divided[0].machine.all_reduce(sq_norms)
+        self.engine.meter.record_sq_norms(self.engine, sq_norms)
 
     def _mark_overflow(self, overflow: Tensor) -> None:
         """Payloads are always finite, so an overflow reaches the ranks as a NaN in the first entry of each mean."""
-        means = [self._tensors[name] for name in self.engine.compressed_names]
+        means = [self.means[name] for name in self.engine.compressed_names]
         factor = torch.where(overflow, torch.nan, 1.0)
         for dtype in {mean.dtype for mean in means}:
             first_entries = [mean.as_strided((1,), (1,)) for mean in means if mean.dtype == dtype]

@@ -5,13 +5,16 @@ any leak up to full-size steps. So ranks tell each other, one bit per row, which
 a tensor's rows have.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradcomp_lightning.engine.device import HostCopy
+
+OwnRows = Callable[[str, Tensor], Tensor]
+"""Picks from a named tensor's rows those that this rank has a residual for."""
 
 
 def pack_flags(flags: Tensor) -> Tensor:
@@ -74,11 +77,11 @@ class LiveRows:
                     del self.watched[name]
             self._complete = None
 
-    def observe(self, name: str, tensor: Tensor, residual: Tensor | None) -> None:
+    def observe(self, name: str, tensor: Tensor, residual: Tensor | None, own_rows: OwnRows) -> None:
         if name in self.watched:
             self._observed[name] = _nonzero_rows(tensor)
             if self._steps == 0 and residual is not None:  # It may come from another method's state.
-                self._observed[name] |= _nonzero_rows(residual)
+                own_rows(name, self._observed[name]).logical_or_(_nonzero_rows(residual))
 
     def observations(self) -> Tensor:
         """This rank's rows with a gradient in this step, as packed bits."""
@@ -91,11 +94,11 @@ class LiveRows:
         for flags, new in zip(self.watched.values(), seen.split(sizes), strict=True):
             flags |= new
 
-    def clear_others(self, tensors: Mapping[str, Tensor]) -> None:
+    def clear_others(self, tensors: Mapping[str, Tensor], own_rows: OwnRows = lambda _, flags: flags) -> None:
         """Set the rows that are not live to zero."""
         for name, flags in self.watched.items():
             if name in tensors:
-                clear_rows(tensors[name], flags)
+                clear_rows(tensors[name], own_rows(name, flags))
 
     def end_step(self) -> None:
         self._steps += 1

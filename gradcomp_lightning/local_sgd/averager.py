@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.common import require_version
 from gradcomp_lightning.config import CompressionConfig
-from gradcomp_lightning.engine.state import State, check_version, load_state, save_state
+from gradcomp_lightning.engine.state import State, check_version, load_state, save_state, without_owners
 from gradcomp_lightning.local_sgd.buffers import BufferSync
 from gradcomp_lightning.local_sgd.global_model import SavedWeights
 from gradcomp_lightning.local_sgd.inner import Copies
@@ -270,7 +270,7 @@ class LocalSGD(Rounds):
             return state
         sign, weights = -1 if self._outer.keeps_residual_local else 1, dict(local["weights"])
         for name, kinds in local["weights"].items():
-            residual = state["tensors"].get(name, {}).get("state", {}).get("residual")
+            residual = without_owners(state["tensors"].get(name, {})).get("state", {}).get("residual")
             if residual is not None and "own" in kinds:
                 weights[name] = {**kinds, "correction": kinds.get("correction", 0) + sign * residual.float()}
         return {**state, "local": {**local, "weights": weights}}

@@ -88,7 +88,7 @@ class Fragment:
 
     def _learnt(self) -> list[Tensor]:
         """The pseudo-gradients without weight decay, and without a residual that the engine adds by itself."""
-        residuals = self.engine.residuals if self._outer.keeps_residual_local else {}
+        residuals = self.engine.whole_residuals() if self._outer.keeps_residual_local else {}
         pairs = zip(self.names, self.pseudo_grads, strict=True)
         changes = [pseudo_grad - residuals[name] if name in residuals else pseudo_grad for name, pseudo_grad in pairs]
         return list(map(_without_decay, changes, self._global, self._histories))
@@ -165,6 +165,7 @@ class Fragment:
         self.pseudo_grads, self._transaction, self._means = [], None, []
 
     def _apply(self, updates: list[Tensor]) -> None:
+        residuals = self.engine.whole_residuals() if self._outer.keeps_residual_local else {}
         for name, weight, update, correction in zip(self.names, self._global, updates, self.pseudo_grads, strict=True):
             if self._model.histories[name].cancelled:
                 self.forget(name)
@@ -174,8 +175,8 @@ class Fragment:
                 correction.add_(update).sub_(weight.to(dtype)).add_((weight - update).to(dtype))
             weight.sub_(update)
             correction.sub_(update)
-            if self._outer.keeps_residual_local and name in self.engine.residuals:
-                correction.sub_(self.engine.residuals[name])
+            if name in residuals:
+                correction.sub_(residuals[name])
             self._model.correct(name, correction)
 
     def for_last_round(self) -> "Fragment":

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradcomp_lightning.engine import Engine, Transaction
 from gradcomp_lightning.engine.device import HostCopy
 from gradcomp_lightning.engine.group import copy_by_dtype
-from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.engine.state import State, own_state
 from gradcomp_lightning.ops import Shape, primitives
 
 # State up to this size always has a copy to go back to.
@@ -39,7 +39,8 @@ class _Account:
     """One parameter's state in the engine, and what has become of its gradients."""
 
     state: list[Tensor]
-    shape: Shape
+    shape: Shape | None
+    """That of the part of the tensor whose gradients this rank keeps."""
     shared: bool
     """Whether some of `state` must be the same on all ranks."""
     saved: list[Tensor] = field(default_factory=list)
@@ -88,11 +89,13 @@ class AppliedGradients:
 
     def __init__(self, engine: Engine, gradient_of: Callable[[str], Tensor | None]) -> None:
         self._gradient_of = gradient_of
+        self._names = engine.compressed_names
         self._accounts: dict[str, _Account] = {}
         for group in engine.compressed:
             for info, kinds in zip(group.infos, group.state().values(), strict=True):
                 if state := list(kinds.values()):
-                    self._accounts[info.name] = _Account(state, info.shape, bool(group.codec.shared_state))
+                    shape = group.codec_shapes.get(info.name) if group in engine.owned else info.shape
+                    self._accounts[info.name] = _Account(state, shape, bool(group.codec.shared_state))
         nbytes = sum(view.nbytes for account in self._accounts.values() for view in account.state)
         self._copy_is_cheap = nbytes <= CHEAP_COPY_BYTES
         self._passes = 0
@@ -121,9 +124,10 @@ class AppliedGradients:
 
         `least` gives the smallest of each value over the ranks.
         """
-        weights = least([account.kept for account in self._accounts.values()])
-        if self._joined:
-            for account, weight in zip(self._accounts.values(), weights, strict=True):
+        accounts = [self._accounts.get(name) for name in self._names]  # The ranks of a machine have different ones.
+        weights = least([account.kept if account else 1.0 for account in accounts])
+        for account, weight in zip(accounts, weights, strict=True):
+            if account and self._joined:
                 account.count_pass(weight)
 
     def screen(self, gradients: Mapping[str, Tensor], scale: Tensor | None) -> None:
@@ -206,7 +210,7 @@ class AppliedGradients:
         for name, account in self._accounts.items():
             entry, waiting = tensors[name], account.pending is not None
             if waiting:
-                stored = [tensor for kind, tensor in entry["state"].items() if kind != "live_rows"]
+                stored = [tensor for kind, tensor in own_state(entry).items() if kind != "live_rows"]
                 replace(account, state=stored).count_pass(0.0)
             history = account.usual_share, account.times_cleared + waiting, account.ever_applied, bool(account.saved)
             values = [self._passes, account.unwitnessed or 0, *history]

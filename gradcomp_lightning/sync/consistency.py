@@ -105,6 +105,8 @@ class DriftCheck:
         if of_weights is None:
             of_weights = torch.zeros((), dtype=torch.int64, device=self._link.device)
         total = checksum([of_weights, *averager.shared_state()], self._link.device)
+        if self._link.inside:  # The ranks of a machine each own a part of this state, and machines must agree on it.
+            total += self._link.inside.all_reduce(checksum(_owned_state(averager), self._link.device))
         sums, absent = self._link.all_gather(torch.stack([total, torch.full_like(total, missing)])).T
         self._verdict = HostCopy((sums != sums[0]).any() & ~absent.any())
 
@@ -122,6 +124,7 @@ class DriftCheck:
             self._link.broadcast_all(first for _, first in self._corrections)
             self._link.broadcast_all(self._optimizer_state(optimizers))
         self._link.broadcast_all(averager.shared_state())
+        self._link.slow_part.broadcast_all(_owned_state(averager))
         self.repairs += 1
         if self.repairs.bit_count() == 1:
             announce(
@@ -137,6 +140,10 @@ class DriftCheck:
         tensors = [value for value in values if type(value) is Tensor and not value.is_sparse]
         outline = torch.tensor([hash(tuple(tensor.nbytes for tensor in tensors))], device=self._link.device)
         return tensors if (self._link.all_gather(outline) == outline).all() else []
+
+
+def _owned_state(averager: Averager) -> list[Tensor]:
+    return [tensor for engine in averager.engines for tensor in engine.shared_state(owned=True)]
 
 
 def check_agreement(

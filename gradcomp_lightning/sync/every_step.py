@@ -1,7 +1,7 @@
 """Every-step compression: averaging a model's gradients in each backward pass, for DDP and FSDP2 alike."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -20,7 +20,7 @@ from gradcomp_lightning.engine.state import State, load_state, save_state
 from gradcomp_lightning.needs import Need, needs_of
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
-from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, local_shard
+from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, is_dtensor, local_shard
 
 _REASONS = {
     Need.WEAK_DIRECTIONS: "Muon needs the weak directions of a gradient too, so its matrices",
@@ -39,7 +39,10 @@ class GradientAverager(Averager):
 
     def __init__(self, parameters: Mapping[str, Tensor], link: Link, config: CompressionConfig) -> None:
         super().__init__(parameters, link, config)
-        self._exchange = exchange_over(link, config, sum(local_shard(p).nbytes for p in parameters.values()))
+        first: Any = next(iter(parameters.values()), None)
+        self._shards = Link(first.device_mesh.get_group(1), link.device) if is_dtensor(first) else None
+        nbytes = sum(local_shard(parameter).nbytes for parameter in parameters.values())
+        self._exchange = exchange_over(link, config, nbytes, self._shards)
         self._needs: dict[str, Need] = {}
         """Those that the engine meets. The ranks agree on them first, as each may see other optimizers."""
         self._seen_needs: dict[str, Need] = {}
@@ -56,10 +59,13 @@ class GradientAverager(Averager):
         return [self.engine]
 
     def _new_engine(self) -> Engine:
-        infos = [
-            TensorInfo(name, tuple(local_shard(p).shape), p.dtype, self._needs.get(name, Need.NOTHING))
-            for name, p in self.parameters.items()
-        ]
+        infos = []
+        for name, parameter in self.parameters.items():
+            need = self._needs.get(name, Need.NOTHING)
+            info = TensorInfo(name, tuple(local_shard(parameter).shape), parameter.dtype, need)
+            if self._exchange.holds_shards:
+                info = info._replace(whole=tuple(parameter.shape), dim=cast(Any, parameter).placements[1].dim)
+            infos.append(info)
         return Engine(infos, self.config, self.link.device, self._exchange, balance_rows=self.config.balance_rows)
 
     def _follow_engine(self, saved: Mapping[str, State]) -> None:
@@ -140,7 +146,10 @@ class GradientAverager(Averager):
         if transaction.extras and transaction.overflow is not None:
             self._masks.apply(self._gradients, transaction.extras["report"], transaction.overflow)
             self._applied.after_pass(self._gradients, transaction, joined)
-            self._reports = HostCopy(transaction.extras["report"].amax(0))
+            reports = transaction.extras["report"].amax(0)
+            if self._shards and self._exchange.holds_shards and self.engine.divided:
+                self._shards.all_reduce(reports, "MAX")  # Shards that share the work must meet the same needs.
+            self._reports = HostCopy(reports)
         self._gradients = {}
         del self.transaction
 

@@ -30,7 +30,7 @@ from gradcomp_lightning.sync.sharding import Sharding, is_of_other_shards, neede
 
 Progress = tuple[int, ...]
 # The parts of a state that may differ between the ranks in more than their tensors.
-_RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages")
+_RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages", "owned")
 
 
 def restore_rank_state(directory: Location, advice: str = "", into: Sync | Iterable[Sync] = ()) -> State:
@@ -243,4 +243,8 @@ def _with_residuals(outline: Mapping[str, Any], state: Mapping[str, Any]) -> Sta
         merged[key] = _with_residuals(part, state.get(key, {})) if isinstance(part, Mapping) else part
     if "residual" in state:
         merged["residual"] = state["residual"]
+    if "owned" in state:
+        merged["owned"] = {
+            place: piece | {"state": _with_residuals({}, piece["state"])} for place, piece in state["owned"].items()
+        }
     return merged

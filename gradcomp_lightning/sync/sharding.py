@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.engine.state import State, without_owners
 from gradcomp_lightning.torch_compat import is_dtensor, tree_leaves
 
 _KEY = re.compile(r"(?P<name>.*) \(shard (?P<index>\d+) of (?P<count>\d+)\)")
@@ -129,7 +129,8 @@ class Sharding:
             if self.shard in shards:
                 taken[name] = shards[self.shard]
             elif name in self._parameters:
-                taken[name] = self._cut(name, {s: shards[s] for s in sorted(shards) if self.needs(name, s)})
+                needed = {shard: without_owners(shards[shard]) for shard in sorted(shards) if self.needs(name, shard)}
+                taken[name] = self._cut(name, needed)
         return taken
 
     def _take_optimizer(self, saved: Mapping[str, Any]) -> State | None:

@@ -159,14 +159,20 @@ def test_sharded_top_k_delivers_the_largest_of_the_ranks_picks():
 def test_two_levels_are_two_ranks_with_each_machines_mean():
     specs = ["default", "topk:k=0.05", "signsgd:majority_vote=true", "sketching", "ef21"]
 
-    def run(rank):
+    def run(rank, starts=({},) * 5):
         os.environ["GROUP_RANK"] = str(rank % 2)  # A machine's ranks need not be consecutive.
         ranks = [rank] if dist.get_world_size() == 4 else [rank, rank + 2]
         gradients = [sum(same) / len(ranks) for same in zip(*(gradients_at(0, r) for r in ranks), strict=True)]
-        wrapped = [wrap(Probe(), spec) for spec in specs]
-        return [deliver(ddp, gradients) for ddp, _, _ in wrapped], [sync.metrics() for _, _, sync in wrapped]
+        # A sketch mixes the tensors that one rank owns, and so it is compared on a single one.
+        wrapped = [wrap(Probe([(640, 144)] if spec == "sketching" else SHAPES), spec) for spec in specs]
+        for (_, _, sync), start in zip(wrapped, starts, strict=True):
+            sync.load_state_dict(start)  # It has low rank's random first guess.
+        starts, tall = [sync.state_dict() for _, _, sync in wrapped], [gradients[0].repeat(4, 1)]
+        results = [deliver(ddp, gradients if len(ddp.module.weights) > 1 else tall) for ddp, _, _ in wrapped]
+        return results, [sync.metrics() for _, _, sync in wrapped], starts
 
-    (four, logs), (two, expected_logs) = on_ranks(run, 4)[3], on_ranks(run, 2)[1]
+    two, expected_logs, starts = on_ranks(run, 2)[1]
+    four, logs, _ = on_ranks(lambda rank: run(rank, starts), 4)[3]
     torch.testing.assert_close(four, two)
     for log, expected in zip(logs, expected_logs, strict=True):
         assert log["compression/bytes_sent"] == pytest.approx(expected["compression/bytes_sent"] / 2, rel=0.02)

@@ -38,7 +38,7 @@ def test_all_ranks_use_their_communicators_in_one_order(spec, monkeypatch):
         ddp, optimizer, sync = wrap(mlp(), f"{spec}:ranks_per_machine=2", bucket_cap_mb=0.05)
         calls = mock.Mock()
         for module, name in [
-            *((dist, name) for name in ("all_reduce", "broadcast", "all_to_all_single")),
+            *((dist, name) for name in ("all_reduce", "reduce", "broadcast", "all_to_all_single")),
             (link, "_all_gather"),
             (link, "_reduce_scatter"),
         ]:
@@ -49,9 +49,12 @@ def test_all_ranks_use_their_communicators_in_one_order(spec, monkeypatch):
         kinds = {sync.link.inside.group: "inside", sync.link.between.group: "between"}
         return [(name, kinds.get(options["group"], "all")) for name, _, options in calls.mock_calls]
 
-    first, *others = on_ranks(run, 4)
-    assert {kind for _, kind in first} == {"inside", "between", "all"}
-    assert others == [first] * 3
+    calls = on_ranks(run, 4)
+    assert {kind for _, kind in calls[0]} == {"inside", "between", "all"}
+    assert calls[2:] == calls[:2]
+    # The ranks of a machine own different tensors, and send those over communicators that they do not share.
+    first, second = ([call for call in each if call[1] != "between"] for each in calls[:2])
+    assert first == second
 
 
 @pytest.mark.parametrize("occasion", ["repair", "average"])
