@@ -1,4 +1,4 @@
-"""How much of a slow link hides behind the computing, in a bare loop and under both Trainers.
+"""How much of a slow link hides behind the computing, in a bare loop, under both Trainers and under FSDP2.
 
     python -m benchmarks.overlap slow-link default
 
@@ -28,6 +28,8 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import link
@@ -45,6 +47,7 @@ _UNTIMED_FREE, _UNTIMED_LIMITED = 12, 58
 # Steps of every-step compression are long here, and all alike. So fewer are measured, by the product and by us.
 _SHORT_WINDOW, _SHORT_TIMED = (4, 12), 10
 _CLONE_NEWNET = 0x40000000
+_INSIDE = "lo:inside"
 _ISOLATED = "GRADCOMP_OVERLAP_ISOLATED"
 
 
@@ -99,14 +102,16 @@ class Sleeper(nn.Module):
 class Clock:
     """Ends the run once its steps are timed, since the last round would take long on a slow link."""
 
-    def __init__(self, model: nn.Module, run: Run, sync: Callable[[], Any]) -> None:
-        self._run, self._sync = run, sync
-        self._marks: list[tuple[float, int]] = []
+    def __init__(
+        self, model: nn.Module, run: Run, sync: Callable[[], Any], sent: Callable[[], float] = link.bytes_sent
+    ) -> None:
+        self._run, self._sync, self._sent = run, sync, sent
+        self._marks: list[tuple[float, float]] = []
         model.register_forward_pre_hook(self._before_step)
 
     def _before_step(self, *_: object) -> None:
         run = self._run
-        self._marks.append((time.perf_counter(), link.bytes_sent()))
+        self._marks.append((time.perf_counter(), self._sent()))
         if len(self._marks) < run.steps:
             return
         if dist.get_rank() == 0:
@@ -132,6 +137,33 @@ def bare_loop(model: Sleeper, run: Run) -> None:
     for batch in _loader(run):
         optimizer.zero_grad()
         ddp(**batch)["loss"].backward()
+        optimizer.step()
+
+
+def _mesh_with_free_machines(ranks: int) -> DeviceMesh:
+    """Two machines. The shards of each talk through an address of their own, which the link does not limit."""
+    machines = torch.arange(ranks).view(2, -1)
+    if dist.get_rank() == 0:
+        subprocess.run(["ip", "address", "add", "10.77.0.1/32", "dev", "lo", "label", _INSIDE], check=True)
+    dist.barrier()
+    replicas, _ = dist.new_subgroups_by_enumeration(machines.T.tolist())
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=_INSIDE):
+        shards, _ = dist.new_subgroups_by_enumeration(machines.tolist())
+    return DeviceMesh.from_group([replicas, shards], "cpu", machines, mesh_dim_names=("replicate", "shard"))
+
+
+def sharded_loop(model: Sleeper, run: Run) -> None:
+    """The bare loop under FSDP2. It needs a round trip above 0, as the ranks otherwise share one limited queue."""
+    mesh = _mesh_with_free_machines(run.ranks)
+    for module in [*model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    sync = register_compression(model, run.spec, optimizer)
+    # A free link's counter would include the traffic inside the machines.
+    Clock(model, run, lambda: sync, lambda: run.ranks * sync.meter.sent_bytes)
+    for batch in _loader(run):
+        optimizer.zero_grad()
+        model(**batch)["loss"].backward()
         optimizer.step()
 
 
@@ -183,6 +215,7 @@ def forecast(model: Sleeper, run: Run) -> None:
 
 LOOPS: dict[str, Callable[[Sleeper, Run], None]] = {
     "bare": bare_loop,
+    "fsdp2": sharded_loop,
     "lightning": lightning_trainer,
     "transformers": transformers_trainer,
 }

@@ -4,9 +4,14 @@ Trains the small GPT with DDP and with FSDP2, plain and compressed. Counts the b
 compressed run from files. Needs Linux, iproute2 and util-linux.
 
     python -m benchmarks.two_machines [SPEC] [--megabits 100]
+
+With --train it runs the GPT's whole recipe instead, on the same data in each layout, and prints the loss and the bytes.
+
+    python -m benchmarks.two_machines slow-link --train FSDP2 DDP DDP-2
 """
 
 import argparse
+import dataclasses
 import os
 import subprocess
 import sys
@@ -22,6 +27,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import link
+from benchmarks.workloads import WORKLOADS
 from examples import gpt
 from gradcomp_lightning import hybrid_mesh, register_compression
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
@@ -30,6 +36,12 @@ from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
 INTERFACE, ADDRESSES = "wire", ("10.77.0.1", "10.77.0.2")
 SAVED_AT, STEPS = 3, 9
 PARTS = ("model", "optimizer")
+LAYOUTS = {"FSDP2": "two shards a machine", "DDP": "two ranks a machine", "DDP-2": "one rank a machine"}
+
+
+def _shard(model: Any, mesh: Any) -> None:
+    for module in [*(layer for layer in model.modules() if isinstance(layer, gpt.Layer)), model]:
+        fully_shard(module, mesh=mesh)
 
 
 def _build(mesh: Any, spec: str | None, seed: int) -> tuple[Any, torch.optim.Optimizer, Any]:
@@ -38,8 +50,7 @@ def _build(mesh: Any, spec: str | None, seed: int) -> tuple[Any, torch.optim.Opt
     if mesh is None:
         model = DistributedDataParallel(model)
     else:
-        for module in [*(layer for layer in model.modules() if isinstance(layer, gpt.Layer)), model]:
-            fully_shard(module, mesh=mesh)
+        _shard(model, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     return model, optimizer, spec and register_compression(model, spec, optimizer)
 
@@ -81,8 +92,55 @@ def _run(mesh: Any, spec: str | None, text: torch.Tensor, folder: str) -> dict[s
     return result | {"exact": bool(same)}
 
 
-def _rank(spec: str, folder: str) -> None:
+def _whole_recipe(layout: str, spec: str, options: argparse.Namespace) -> None:
+    """Counts all that leaves the first machine, from the first step to the end of the last round."""
+    workload = dataclasses.replace(WORKLOADS[options.workload](), global_batch=True, bf16=False)
+    steps, mesh, rank = options.steps or workload.steps, hybrid_mesh("cpu"), dist.get_rank()
+    group = mesh.get_group("replicate") if layout == "DDP-2" else None
+    if group and rank % 2:
+        return
+    torch.manual_seed(options.seed)
+    model: Any = workload.model()
+    dense = sum(parameter.nbytes for parameter in model.parameters())
+    if layout == "FSDP2":
+        _shard(model, mesh)
+    else:
+        model = DistributedDataParallel(model, process_group=group)
+    (optimizer,) = workload.optimizers(model, workload.lr)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: workload.schedule(step, steps))
+    sync = register_compression(model, spec, optimizer)
+    batches = workload.batches(2 * workload.batch, options.seed, dist.get_rank(group), dist.get_world_size(group))
+    counted = link.bytes_sent(INTERFACE)
+    for _ in range(steps):
+        workload.step(model, next(batches), [optimizer])
+        optimizer.zero_grad()
+        scheduler.step()
+    sync.synchronize()
+    dist.barrier(group)
+    sent = (link.bytes_sent(INTERFACE) - counted) / steps
+    if rank == 0 or (rank == 1 and layout == "FSDP2"):
+        with torch.no_grad():
+            loss = workload.evaluate(model.eval() if layout == "FSDP2" else model.module.eval())["loss"]
+    if rank == 0:
+        print(
+            f"{layout} ({LAYOUTS[layout]}): loss {loss:.4f}. {sent / 1e3:,.1f} kB leave a machine per step, "
+            f"{dense / sent:.1f}x fewer than its gradient has; logged {sync.get_stats().avg_compression_ratio:.1f}x.",
+            flush=True,
+        )
+
+
+def _rank(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
+    for layout in options.train:
+        _whole_recipe(layout, options.spec, options)
+        dist.barrier()
+    exact = bool(options.train) or _few_steps(options.spec, options.folder)
+    dist.destroy_process_group()
+    sys.exit(not exact)
+
+
+def _few_steps(spec: str, folder: str) -> bool:
+    """Return whether the resumed runs are exact."""
     text, exact = gpt.stdlib_text()[0], True
     for name, mesh in (("DDP", None), ("FSDP2", hybrid_mesh("cpu"))):
         plain, ours = (_run(mesh, each, text, f"{folder}/{name}") for each in (None, spec))
@@ -95,11 +153,10 @@ def _rank(spec: str, folder: str) -> None:
                 f"The resumed run is {'exact' if ours['exact'] else 'NOT exact'}.",
                 flush=True,
             )
-    dist.destroy_process_group()
-    sys.exit(not exact)
+    return exact
 
 
-def _agents(spec: str, megabits: float) -> int:
+def _agents(megabits: float) -> int:
     """Runs in the first machine's namespace, and makes the second."""
     link.bring_up(None, 1)
     holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
@@ -121,7 +178,7 @@ def _agents(spec: str, megabits: float) -> int:
                 subprocess.run([*enter, *command.split()], check=True)
             launch = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --node-rank {node}"
             launch += f" --master-addr {ADDRESSES[0]} --master-port 29500 -m benchmarks.two_machines"
-            agents.append([*enter, sys.executable, *launch.split(), spec, "--folder", folder])
+            agents.append([*enter, sys.executable, *launch.split(), *sys.argv[1:], "--folder", folder])
         environment = os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
         started = [subprocess.Popen(agent, env=environment | {"TORCH_CPP_LOG_LEVEL": "ERROR"}) for agent in agents]
         return max([abs(agent.wait()) for agent in started])
@@ -131,13 +188,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("spec", nargs="?", default="default")
     parser.add_argument("--megabits", type=float, default=100, help="in each direction")
+    parser.add_argument("--train", nargs="+", choices=LAYOUTS, default=[])
+    parser.add_argument("--workload", choices=[name for name in WORKLOADS if name.startswith("gpt")], default="gpt")
+    parser.add_argument("--steps", type=int, help="of --train; by default the workload's own")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.folder:
-        _rank(options.spec, options.folder)
+        _rank(options)
     if options.isolated:
-        sys.exit(_agents(options.spec, options.megabits))
+        sys.exit(_agents(options.megabits))
     command = [sys.executable, "-m", "benchmarks.two_machines", "--isolated", *sys.argv[1:]]
     sys.exit(subprocess.call(link.isolated(command)))
 

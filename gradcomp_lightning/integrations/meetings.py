@@ -17,8 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradcomp_lightning.comm.objects import MeetingPoint, begin_run
+from gradcomp_lightning.comm.objects import MeetingPoint, begin_run, world_rank
 from gradcomp_lightning.common import announce
+from gradcomp_lightning.torch_compat import local_data
 
 # Seconds that a rank waits for others that may well not come, that usually do at the end of training, and that should.
 _SHORT_PATIENCE, _END_PATIENCE, _LONG_PATIENCE = 2.0, 20.0, 60.0
@@ -80,7 +81,7 @@ class Meetings:
 
     @property
     def _is_main(self) -> bool:
-        return self._syncs[0].link.rank == 0
+        return world_rank() == 0
 
     @property
     def _overwritten(self) -> bool:
@@ -164,7 +165,7 @@ class Meetings:
             if not settled and not line.announced and not self._overwritten:
                 line.announced = True
                 fact = f"The other ranks did not come to {place}(), so its weights lack the last round of local steps."
-                announce(f"{fact} {remedy}", self._syncs[0].link.rank)
+                announce(f"{fact} {remedy}", world_rank())
         was_saving, self._saving = self._saving, True
         try:
             yield
@@ -197,7 +198,7 @@ class Meetings:
             announce(
                 "Not every process came to end_training(), so this one keeps its own weights, without what the others "
                 "learnt in the last round of local steps. Call it on every process, or wait_for_everyone() before it.",
-                self._syncs[0].link.rank,
+                world_rank(),
             )
         for sync in self._syncs:
             _remove_with_all_training(sync)
@@ -238,6 +239,7 @@ def _is_overwritten(sync: Any) -> bool:
 def _remove_with_all_training(sync: Any) -> None:
     """`remove` leaves the global weights, which lack this rank's last steps unless they are consolidated."""
     tensors = [] if sync.is_consolidated else [*sync.averager.parameters.values(), *sync.averager.buffers()]
+    tensors = list(map(local_data, tensors))
     own = [tensor.to("cpu", copy=True) for tensor in tensors]
     sync.remove()
     for tensor, value in zip(tensors, own, strict=True):

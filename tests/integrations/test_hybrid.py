@@ -1,4 +1,4 @@
-"""HSDP through Lightning and Accelerate, against a plain loop."""
+"""HSDP through Lightning, Accelerate and the transformers Trainer, against a plain loop."""
 
 import contextlib
 import os
@@ -8,7 +8,9 @@ import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import TorchDynamoPlugin, compare_versions
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
 
 from gradcomp_lightning import CompressedModelParallelStrategy, enable_compression, hybrid_mesh, register_compression
 from tests.integrations.lightning_model import Classifier, trainer_on_ranks
@@ -16,26 +18,27 @@ from tests.integrations.loops import adamw
 from tests.models import loss_at, mlp, weights_of
 from tests.ranks import DEVICE, assert_identical, on_ranks
 
-SPEC = "topk:k=0.05,ranks_per_machine=2"
+SPEC, LOCAL = "topk:k=0.05,ranks_per_machine=2", "fast-link:ranks_per_machine=2"
 
 
 def whole_weights(model):
     return [weight.full_tensor() for weight in weights_of(model)]
 
 
-def by_hand(rank, steps, no_sync=True):
+def by_hand(rank, steps, no_sync=True, spec=SPEC):
     """Each step accumulates two batches."""
     model, mesh = mlp().to(DEVICE), hybrid_mesh(DEVICE.type, 2)
     for module in (model[2], model):
         fully_shard(module, mesh=mesh)
     optimizer = adamw(model.parameters())
-    sync = register_compression(model, SPEC, optimizer)
+    sync = register_compression(model, spec, optimizer)
     for step in range(steps):
         optimizer.zero_grad()
         with sync.no_sync() if no_sync else contextlib.nullcontext():
             (loss_at(model, 2 * step, rank) / 2).backward()
         (loss_at(model, 2 * step + 1, rank) / 2).backward()
         optimizer.step()
+    sync.synchronize()
     return whole_weights(model)
 
 
@@ -43,6 +46,36 @@ class ShardedClassifier(Classifier):
     def configure_model(self):
         for module in (self.net[2], self.net):
             fully_shard(module, mesh=self.trainer.strategy.hybrid_mesh)
+
+
+class ValidatedClassifier(ShardedClassifier):
+    def validation_step(self, _):
+        self.validated = loss_at(self.net, 99, 0)
+
+    def val_dataloader(self):
+        return DataLoader(range(4))
+
+
+@pytest.mark.parametrize("distributed_file", [True, False])
+def test_lightning_validates_saves_and_resumes_one_model_under_local_steps(tmp_path, distributed_file):
+    def fit(steps, ckpt_path=None, **options):
+        strategy = CompressedModelParallelStrategy(LOCAL, save_distributed_checkpoint=distributed_file)
+        options |= {"accumulate_grad_batches": 2, "val_check_interval": 10, "inference_mode": False}
+        trainer = trainer_on_ranks(strategy, max_steps=steps, **options)
+        trainer.fit(module := ValidatedClassifier(), ckpt_path=ckpt_path)
+        return module
+
+    def run(rank):
+        saver = ModelCheckpoint(tmp_path, "saved", every_n_train_steps=5, enable_version_counter=False)
+        first = fit(7, callbacks=saver, enable_checkpointing=True)
+        expected = mlp().to(DEVICE)
+        for parameter, value in zip(expected.parameters(), by_hand(rank, 5, spec=LOCAL), strict=True):
+            parameter.data.copy_(value)
+        assert_identical(first.validated, loss_at(expected, 99, 0).detach())
+        assert_identical(whole_weights(first), by_hand(rank, 7, spec=LOCAL))
+        assert_identical(whole_weights(fit(7, tmp_path / "saved.ckpt")), whole_weights(first))
+
+    on_ranks(run, 4)
 
 
 @pytest.mark.parametrize("distributed_file", [True, False])
@@ -75,12 +108,13 @@ def fsdp2_accelerator(rank, **sizes):
     return Accelerator(cpu=DEVICE.type == "cpu", gradient_accumulation_steps=2, **options)
 
 
-def test_accelerate_trains_and_resumes(tmp_path):
+@pytest.mark.parametrize(("spec", "saving"), [(SPEC, 10), (LOCAL, 5)])
+def test_accelerate_trains_and_resumes(spec, saving, tmp_path):
     no_sync = compare_versions("accelerate", ">=", "1.11")  # Before, it has FSDP2 reduce after every batch.
 
     def train(rank, batches, resume):
         accelerator = fsdp2_accelerator(rank, dp_replicate_size=2, dp_shard_size=2)
-        run, model = enable_compression(accelerator, SPEC), mlp()
+        run, model = enable_compression(accelerator, spec), mlp()
         model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
         if resume:
             accelerator.load_state(tmp_path)
@@ -92,14 +126,15 @@ def test_accelerate_trains_and_resumes(tmp_path):
         if not resume:
             accelerator.save_state(tmp_path)
         assert run.sync.meter.steps == len(batches) // (2 if no_sync else 1)
-        assert run.get_stats().avg_compression_ratio > 10
+        run.synchronize()
+        assert run.get_stats().avg_compression_ratio > saving
         return whole_weights(model)
 
     def run(rank):
         with pytest.raises(ValueError, match="dp_replicate_size=<machines>"):
             enable_compression(fsdp2_accelerator(rank, dp_shard_size=4))
-        torch.testing.assert_close(train(rank, range(4), resume=False), by_hand(rank, 2, no_sync))
+        torch.testing.assert_close(train(rank, range(4), resume=False), by_hand(rank, 2, no_sync, spec))
         if compare_versions("accelerate", ">=", "1.13"):  # Before, it loses the state of an optimizer under FSDP2.
-            torch.testing.assert_close(train(rank, range(4, 8), resume=True), by_hand(rank, 4))
+            torch.testing.assert_close(train(rank, range(4, 8), resume=True), by_hand(rank, 4, spec=spec))
 
     on_ranks(run, 4)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
+from torch.distributed.device_mesh import init_device_mesh
+
 from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.integrations._lightning import internals
@@ -55,6 +57,7 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
 
     mid_step = False
     """Whether a backward pass has begun, and neither its update nor its batch has ended."""
+    _sigterm: SigtermWatch | None = None
 
     @property
     def _scaler(self) -> Any:
@@ -64,6 +67,22 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
     def _consolidates(self) -> bool:
         """In an elastic run the other machines validate and save at other times."""
         return self.config.may_take_local_steps and self.config.coordinator is None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """In an elastic run, each machine shuffles the data its own way."""
+        return with_machine_seed(super().distributed_sampler_kwargs, self.config)  # type: ignore[misc]
+
+    def _start_sync(self, driver: type[CompressionSync] | type[HybridSync]) -> None:
+        """Compress the model with `driver`, or make the job a machine of an elastic run."""
+        trainer = self.lightning_module.trainer
+        if self.config.coordinator is not None:
+            self.sync = ElasticSync(self.model, self.config, self._scaler)
+            self.sync.progress.counters = [Counter(*pair) for pair in internals.step_counters(trainer)]
+            return
+        self.sync = driver(self.model, self.config, self._scaler)
+        if self.world_size > 1:
+            self._sigterm = SigtermWatch(trainer, self.sync)
 
     def connect(self, model: Any) -> None:
         """Give the Trainer our stats callback, and a processing callback if `GRADCOMP_CONFIG` asks for one."""
@@ -104,7 +123,7 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
         return result
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """Attach the Trainer's current optimizers to the sync."""
+        """Attach the Trainer's current optimizers to the sync, and tell an elastic run how many steps are planned."""
         super().on_train_batch_start(batch, batch_idx)  # type: ignore[misc]
         # At each batch, because users who unfreeze layers replace optimizers during `fit`. Not in a callback, because
         # the Tuner runs without them.
@@ -113,19 +132,37 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
             self.weight_averages.forget()
             if batch_idx == 0 and internals.only_measures_statistics(self.lightning_module.trainer):
                 self.sync.synchronize()
+        if isinstance(self.sync, ElasticSync):
+            trainer, progress = self.lightning_module.trainer, self.sync.progress
+            # The Tuner's trials are no part of the run.
+            self.sync.paused = not any(isinstance(callback, self.stats_callback) for callback in trainer.callbacks)
+            if not self.sync.paused:  # The estimate changes with the number of batches that are accumulated.
+                progress.planned = max(progress.planned or 0, trainer.estimated_stepping_batches)
 
     def end_batch(self) -> None:
-        """Note that no step is under way."""
+        """Note that no step is under way. End an elastic run that is done, before the last validation and save."""
         self.mid_step = False
+        if isinstance(sync := self.sync, ElasticSync):
+            trainer = self.lightning_module.trainer
+            last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+            own_end = 0 <= trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch)
+            if own_end or sync.finished or 0 < (sync.progress.planned or 0) <= sync.steps:
+                sync.synchronize()
+                trainer.should_stop = True
 
     def on_train_end(self) -> None:
         """Make the replicas equal once more, after callbacks that put each rank's moving average into the model."""
         super().on_train_end()  # type: ignore[misc]
         if self.sync is not None:
             self.sync.synchronize()
+        if self._sigterm is not None:  # A signal may have come too late for a training step to act on it.
+            self._sigterm.after_training()
 
     def teardown(self) -> None:
-        """Take our hooks off the model and the optimizers. The sync's stats and state remain readable."""
+        """Take our hooks off the model, the optimizers and SIGTERM. The sync's stats and state remain readable."""
+        if self._sigterm is not None:
+            self._sigterm.remove()
+            self._sigterm = None
         if self.sync is not None:
             self.sync.remove()
             self.weight_averages.forget()
@@ -139,7 +176,6 @@ class DDPStrategyMixin(TrainerStrategyMixin):
     """This implements `CompressedDDPStrategy`: it builds a `CompressionSync` on the DDP model."""
 
     ranks_hold_whole_model = True
-    _sigterm: SigtermWatch | None = None
 
     def __init__(self, config: _Config = None, **kwargs: Any) -> None:
         for name in _COMM_HOOK_ARGUMENTS:
@@ -154,56 +190,10 @@ class DDPStrategyMixin(TrainerStrategyMixin):
         self.sync: CompressionSync | ElasticSync | None = None
         super().__init__(**forking_in_notebooks(kwargs))
 
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """In an elastic run, each machine shuffles the data its own way."""
-        return with_machine_seed(super().distributed_sampler_kwargs, self.config)  # type: ignore[misc]
-
     def configure_ddp(self) -> None:
         """Wrap the model in DDP, and compress its gradients."""
         super().configure_ddp()  # type: ignore[misc]
-        if self.config.coordinator is not None:
-            trainer = self.lightning_module.trainer
-            self.sync = ElasticSync(self.model, self.config, self._scaler)
-            self.sync.progress.counters = [Counter(*pair) for pair in internals.step_counters(trainer)]
-            return
-        # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
-        self.sync = CompressionSync(self.model, self.config, self._scaler)
-        if self.world_size > 1:
-            self._sigterm = SigtermWatch(self.lightning_module.trainer, self.sync)
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """Also tell an elastic run how many steps are planned, and keep the Tuner's trials out of it."""
-        super().on_train_batch_start(batch, batch_idx)
-        if isinstance(self.sync, ElasticSync):
-            trainer, progress = self.lightning_module.trainer, self.sync.progress
-            self.sync.paused = not any(isinstance(callback, self.stats_callback) for callback in trainer.callbacks)
-            if not self.sync.paused:  # The estimate changes with the number of batches that are accumulated.
-                progress.planned = max(progress.planned or 0, trainer.estimated_stepping_batches)
-
-    def end_batch(self) -> None:
-        """Also end an elastic run when its steps are done, before the last validation and checkpoint."""
-        super().end_batch()
-        if isinstance(sync := self.sync, ElasticSync):
-            trainer = self.lightning_module.trainer
-            last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-            own_end = 0 <= trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch)
-            if own_end or sync.finished or 0 < (sync.progress.planned or 0) <= sync.steps:
-                sync.synchronize()
-                trainer.should_stop = True
-
-    def on_train_end(self) -> None:
-        """Also stop if a SIGTERM has come too late for a training step to act on it."""
-        super().on_train_end()
-        if self._sigterm is not None:
-            self._sigterm.after_training()
-
-    def teardown(self) -> None:
-        """Also give the Trainer its handling of SIGTERM back."""
-        if self._sigterm is not None:
-            self._sigterm.remove()
-            self._sigterm = None
-        super().teardown()
+        self._start_sync(CompressionSync)  # Not through `ddp_comm_hook`, which Lightning ignores on the CPU.
 
 
 class HSDPStrategyMixin(TrainerStrategyMixin):
@@ -216,7 +206,7 @@ class HSDPStrategyMixin(TrainerStrategyMixin):
         if kwargs.get("tensor_parallel_size", 1) not in (1, "auto"):
             raise ValueError(f"{type(self).__name__} does not serve tensor parallelism. Remove tensor_parallel_size.")
         self.config = resolve_config(config)
-        self.sync: HybridSync | None = None
+        self.sync: HybridSync | ElasticSync | None = None
         self._hsdp_mesh: Any = None
         kwargs["tensor_parallel_size"] = 1
         super().__init__(**kwargs)
@@ -230,7 +220,8 @@ class HSDPStrategyMixin(TrainerStrategyMixin):
     def hybrid_mesh(self) -> Any:
         """The HSDP mesh for `fully_shard`, which shards inside each machine and replicates between machines.
 
-        The machines are as launched, or as the config's `ranks_per_machine` says. Every rank must read it.
+        The machines are as launched, or as the config's `ranks_per_machine` says. Every rank must read it. In an
+        elastic run this job is one machine, so the mesh has only the dimension "shard".
 
         Returns:
             A `DeviceMesh` with the dimensions "replicate" and "shard".
@@ -238,7 +229,9 @@ class HSDPStrategyMixin(TrainerStrategyMixin):
         Raises:
             ValueError: There is only one machine, or the machines differ in their number of ranks.
         """
-        if self._hsdp_mesh is None:
+        if self._hsdp_mesh is None and self.config.coordinator is not None:
+            self._hsdp_mesh = init_device_mesh(self.root_device.type, (self.world_size,), mesh_dim_names=("shard",))
+        elif self._hsdp_mesh is None:
             self._hsdp_mesh = hybrid_mesh(self.root_device.type, self.config.ranks_per_machine)
         return self._hsdp_mesh
 
@@ -246,11 +239,11 @@ class HSDPStrategyMixin(TrainerStrategyMixin):
         """Set up the sharded model and, for training, compress its gradients between the replicas."""
         super().setup(trainer)
         if trainer.state.fn == "fit":
-            self.sync = HybridSync(self.model, self.config, self._scaler)
+            self._start_sync(HybridSync)
 
     def block_backward_sync(self) -> Any:
         """Return a context in which gradients accumulate, and nothing is sent to the other replicas."""
-        return self.sync.no_sync() if self.sync else nullcontext()
+        return self.sync.no_sync() if isinstance(self.sync, HybridSync) else nullcontext()
 
 
 class StatsCallbackMixin:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.comm.elastic.link import machine_seed
 from gradcomp_lightning.common import announce
+from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.huggingface.epochs import EpochPacer
 from gradcomp_lightning.integrations.run import CompressedRun
@@ -115,6 +116,8 @@ class AcceleratorAdapter:
         self._restored_alone = ""
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._has_prepared:
+            check_replicas(self.accelerator, self.run.config)
         if not self._has_prepared and self._is_elastic:  # A dataloader takes its seed when it is prepared.
             vary_random_numbers()
             self._pacer = EpochPacer(lambda: self.run.sync)
@@ -252,9 +255,14 @@ def check_distributed_type(distributed_type: str) -> None:
         )
 
 
-def _check_hsdp(parallelism: Any) -> None:
+def check_replicas(accelerator: Any, config: CompressionConfig) -> None:
+    """Refuse FSDP2 with no replicas to compress between. In an elastic run those are other jobs."""
+    if not accelerator.is_fsdp2:
+        return
+    parallelism = accelerator.parallelism_config
     replicas = parallelism.dp_replicate_size if parallelism else 1
-    if replicas == 1 or parallelism.total_size != replicas * parallelism.dp_shard_size:
+    is_data_parallel = not parallelism or parallelism.total_size == replicas * parallelism.dp_shard_size
+    if not is_data_parallel or (replicas == 1 and config.coordinator is None):
         raise ValueError(
             "FSDP2 is compressed between replicas. Use ParallelismConfig(dp_replicate_size=<machines>, "
             f"dp_shard_size=<ranks per machine>) and no other parallelism, not {parallelism}."
@@ -263,9 +271,7 @@ def _check_hsdp(parallelism: Any) -> None:
 
 def _check_setup(accelerator: Any) -> None:
     parallelism = accelerator.parallelism_config
-    if accelerator.is_fsdp2:
-        _check_hsdp(parallelism)
-    else:
+    if not accelerator.is_fsdp2:
         check_distributed_type(accelerator.distributed_type.value)
         if parallelism and parallelism.total_size != parallelism.dp_replicate_size:
             raise ValueError(f"Compression serves replicas of a whole model, not {parallelism}.")

@@ -6,7 +6,7 @@ from typing import Any
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import ConfigLike, resolve_config
 from gradcomp_lightning.integrations.huggingface import internals
-from gradcomp_lightning.integrations.huggingface.accelerate import adapter_of, has_adapter
+from gradcomp_lightning.integrations.huggingface.accelerate import adapter_of, check_replicas, has_adapter
 from gradcomp_lightning.integrations.run import CompressedRun, ProcessingLike
 from gradcomp_lightning.spec import describe
 
@@ -52,6 +52,8 @@ def enable_compression(target: Any, config: ConfigLike = None, processing: Proce
     resolved = resolve_config(config)
     accelerator = target.accelerator if is_trainer else target
     enabled_before = has_adapter(accelerator)
+    if config is not None or not enabled_before:
+        check_replicas(accelerator, resolved)
     adapter = adapter_of(accelerator)
 
     if config is not None or processing is not None:

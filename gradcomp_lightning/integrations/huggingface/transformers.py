@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.huggingface.accelerate import AcceleratorAdapter, adapter_of, wrap_method
 from gradcomp_lightning.local_sgd.averager import LocalSGD
-from gradcomp_lightning.sync import CompressionSync, ElasticSync
+from gradcomp_lightning.sync import CompressionSync, ElasticSync, HybridSync
 from gradcomp_lightning.sync.elastic.progress import Counter
 
 
@@ -46,9 +46,9 @@ class TrainerAdapter(TrainerCallback):
         return log(logs, *args, **kwargs)
 
     def _count_tokens(self, count: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A rank that keeps its own gradient divides by its own tokens, and so need not wait for the others' count."""
+        """A replica that keeps its own gradient divides by its own tokens, and need not wait for the others' count."""
         arguments, sync = self._trainer.args, self._adapter.run.sync
-        averager = sync.averager if isinstance(sync, CompressionSync) else None
+        averager = sync.averager if isinstance(sync, CompressionSync | HybridSync) else None
         steps_alone = isinstance(averager, LocalSGD) and not averager.warming_up
         if not (steps_alone and torch.is_grad_enabled() and arguments.average_tokens_across_devices):
             return count(*args, **kwargs)
@@ -57,8 +57,13 @@ class TrainerAdapter(TrainerCallback):
             tokens = count(*args, **kwargs)
         finally:
             arguments.average_tokens_across_devices = True
+        if tokens is None:
+            return None
+        tokens, replicas = torch.as_tensor(tokens), arguments.world_size
+        if isinstance(sync, HybridSync):
+            tokens, replicas = sync.shards.all_reduce(tokens.clone()), replicas // sync.shards.size
         # The Trainer multiplies the loss by the number of ranks. A batch with no label has a loss of zero, not NaN.
-        return None if tokens is None else torch.as_tensor(tokens).clamp(min=1) * arguments.world_size
+        return tokens.clamp(min=1) * replicas
 
     def _renew_accelerator(self, create: Callable[[], None]) -> None:
         """The new accelerator takes over the run, which has the user's settings."""

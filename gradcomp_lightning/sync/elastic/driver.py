@@ -219,9 +219,13 @@ class ElasticSync(Sync):
         self.progress.keep_to_schedules()
         self.averager.before_update(optimizer)
 
+    def _only_makes_state(self, optimizer: Optimizer) -> bool:
+        """Before it loads into an optimizer, torch's distributed checkpointing steps it at a learning rate of zero."""
+        return not self._first_inputs and all(group.get("lr") == 0 for group in optimizer.param_groups)
+
     def _after_update(self, optimizer: Optimizer) -> None:
         self.averager.after_update(optimizer)
-        if self.paused and self._session is None:
+        if self._session is None and (self.paused or self._only_makes_state(optimizer)):
             self.averager.model.replicas_diverged = False
             return
         if self.finished:

@@ -80,7 +80,7 @@ class HybridSync(Sync):
     Example:
         >>> import torch
         >>> from torch.distributed.fsdp import fully_shard
-        >>> from gradcomp_lightning import CompressionConfig, resolve_config, HybridSync, hybrid_mesh
+        >>> from gradcomp_lightning import CompressionConfig, HybridSync, hybrid_mesh
         >>> model = fully_shard(torch.nn.Linear(256, 256), mesh=hybrid_mesh("cpu", ranks_per_machine=1))
         >>> sync = HybridSync(model, CompressionConfig("quantization:bits=4"))
         >>> model(torch.randn(4, 256)).square().mean().backward()
