@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradcomp_lightning.engine.exchange import Exchange, Machine, Task, complete
 from gradcomp_lightning.engine.group import CompressedGroup, Recipe, TensorInfo, copy_by_dtype, freed_while_waiting
-from gradcomp_lightning.engine.owners import Piece, shard_shapes
+from gradcomp_lightning.engine.owners import Box, Piece, overlap
 from gradcomp_lightning.methods.balance import row_norms
 from gradcomp_lightning.methods.codec import CodecStep
 from gradcomp_lightning.ops import ERROR, Layout, Source, settle
@@ -165,68 +165,82 @@ class OwnedGroup(DividedGroup):
                 ours.copy_(self.own_rows(info.name, total))
 
 
+class _Blocks:
+    """Blocks of a flat buffer's tensors, end to end in another buffer: all for one rank, and then those for the next.
+
+    Each is given as a tensor's index, and the slices of it.
+    """
+
+    def __init__(self, layout: Layout, by_rank: list[list[tuple[int, Box]]]) -> None:
+        self._layout, self._blocks = layout, list(itertools.chain(*by_rank))
+        shapes = [[tuple(each.stop - each.start for each in box) for _, box in blocks] for blocks in by_rank]
+        self._packed = Layout(list(itertools.chain(*shapes)))
+        self.sizes = [sum(map(math.prod, each)) for each in shapes]
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        tensors = self._layout.views(flat)
+        return [tensors[index][box] for index, box in self._blocks]
+
+    def send(self, flat: Tensor, machine: Machine, theirs: "_Blocks", out: Tensor) -> None:
+        """Each rank sends these blocks of its `flat`, and receives `theirs` of its `out`."""
+        sent, received = flat.new_empty(sum(self.sizes)), flat.new_empty(sum(theirs.sizes))
+        copy_by_dtype(self._packed.views(sent), self._views(flat))
+        machine.all_to_all_uneven(received, sent, theirs.sizes, self.sizes)
+        del sent
+        copy_by_dtype(theirs._views(out), theirs._packed.views(received))
+        theirs._layout.clear_padding(out)
+
+
 class GatheredGroup(DividedGroup):
-    """Every rank has shards, as under FSDP2, and keeps their residual. A tensor's owner borrows them for the codec."""
+    """Every rank has shards, as under FSDP2, and keeps their residual. A piece's owner borrows them for the codec."""
 
     def __init__(self, infos: Sequence[TensorInfo], recipe: Recipe, machine: Machine, pieces: list[list[Piece]]):
-        by_name = {info.name: info for info in infos}
-        hands = [[by_name[piece.name] for piece in hand] for hand in pieces]
-        self._shard_sizes = [sum(math.prod(info.shape) for info in hand) for hand in hands]
-        """What we hold of each rank's tensors."""
-        self._own_infos = hands[machine.rank]
-        shapes = [shard_shapes(info, machine.size) for info in self._own_infos]
-        self._received = Layout([each[rank] for rank in range(machine.size) for each in shapes])
-        """The shards of our tensors: all of the first rank's, and then the next rank's."""
-        self._received_sizes = [sum(math.prod(each[rank]) for each in shapes) for rank in range(machine.size)]
-        wholes = [[piece.shape for piece in hand] for hand in pieces if hand]
-        self._any_balances = any(recipe.method.codec(each, recipe.context).balances_rows for each in wholes)
-        super().__init__(list(itertools.chain(*hands)), recipe, machine, pieces)
+        super().__init__(infos, recipe, machine, pieces)
+        shapes = [[piece.shape for piece in hand] for hand in pieces if hand]
+        self._any_balances = any(self.method.codec(each, self.context).balances_rows for each in shapes)
+        self._own_layout = self.codec.layout if self.own else Layout([])
+
+        def common(piece: Piece, rank: int) -> tuple[Box, Box] | None:
+            return overlap(piece, self.infos[self.names.index(piece.name)], rank, machine.size)
+
+        of_shards = [
+            [(self.names.index(piece.name), boxes[0]) for piece in hand if (boxes := common(piece, machine.rank))]
+            for hand in pieces
+        ]
+        of_pieces = [
+            [(index, boxes[1]) for index, piece in enumerate(self.own.values()) if (boxes := common(piece, rank))]
+            for rank in range(machine.size)
+        ]
+        self._shards, self._pieces = _Blocks(self.layout, of_shards), _Blocks(self._own_layout, of_pieces)
 
     def _residual_layout(self) -> tuple[list[str], Layout]:
         return self.names, Layout([info.shape for info in self.infos], device=self.context.device)
 
-    def _pairs(self, received: Tensor, wholes: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Views of each shard of our tensors: in the order of `_received`, and where it lies in the whole."""
-        views = self.codec.layout.views(wholes)
-        chunks = [view.chunk(self.machine.size, info.dim) for view, info in zip(views, self._own_infos, strict=False)]
-        return self._received.views(received), [chunk for of_rank in zip(*chunks, strict=True) for chunk in of_rank]
-
     def _gather(self, shards: Tensor) -> Tensor:
-        """Our whole tensors, flat and in fp32."""
-        received = shards.new_empty(self._received.size)
-        self.machine.all_to_all_uneven(received, shards, self._received_sizes, self._shard_sizes)
-        wholes = torch.empty(self.codec.layout.size if self.own else 0, device=shards.device)
-        if self.own:
-            parts, places = self._pairs(received, wholes)
-            torch._foreach_copy_(places, parts)
-            self.codec.layout.clear_padding(wholes)
-        return wholes
+        """Our pieces, flat and in fp32."""
+        pieces = shards.new_empty(self._own_layout.size, dtype=torch.float32)
+        self._shards.send(shards, self.machine, self._pieces, pieces)
+        return pieces
 
-    def _scatter(self, wholes: Tensor, shards: Tensor) -> None:
-        sent = shards.new_empty(self._received.size)
-        if self.own:
-            torch._foreach_copy_(*self._pairs(sent, wholes))
-        self.machine.all_to_all_uneven(shards, sent, self._shard_sizes, self._received_sizes)
+    def _scatter(self, pieces: Tensor, shards: Tensor) -> None:
+        self._pieces.send(pieces, self.machine, self._shards, shards)
 
     def row_norms(self, values: Tensor) -> Tensor | None:
         if not self._any_balances:
             return None
-        wholes = self._gather(values)
-        return row_norms(self.codec.layout, wholes) if self.own and self.codec.balances_rows else None
+        pieces = self._gather(values)
+        return row_norms(self._own_layout, pieces) if self.codec.balances_rows else None
 
     def run(self, exchange: Exchange, step: CodecStep, frees: bool) -> Task[None]:
-        x = step.load()
-        wholes = self._gather(x)
-        del x
-        source = Source.already_loaded(wholes)
-        on_wholes = dataclasses.replace(step, source=source, out=torch.empty_like(wholes), in_place=False)
-        task = self._in_lockstep(super().run(exchange, on_wholes, frees=True), exchange)
+        source = Source.already_loaded(self._gather(step.load()))
+        on_pieces = dataclasses.replace(step, source=source, out=torch.empty_like(source.values), in_place=False)
+        task = self._in_lockstep(super().run(exchange, on_pieces, frees=True), exchange)
         yield from freed_while_waiting(step.out, task) if frees else task
         if self.residual is None:
             step.source.sq_norms[ERROR] = source.sq_norms[ERROR]
         else:
             error = step.source.workspace(self.layout.size)
-            self._scatter(wholes, error)
+            self._scatter(source.values, error)
             settle(step.source, error)
         if step.wants_result:
-            self._scatter(on_wholes.out, step.out)
+            self._scatter(on_pieces.out, step.out)

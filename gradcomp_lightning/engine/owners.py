@@ -19,6 +19,8 @@ _EXTRA_BYTES_IF_HUGE = 0.15
 # A smaller tensor is no burden to one rank, and is never cut.
 _LARGE_ENTRIES = 2**22
 
+Box = tuple[slice, ...]
+
 
 class Piece(NamedTuple):
     """The rows `start:stop` of a tensor of the shape `whole`. A scalar has one row."""
@@ -36,7 +38,7 @@ class Piece(NamedTuple):
         return tensor[self.start : self.stop] if self.whole else tensor
 
 
-def cut(name: str, shape: Shape, count: int = 1) -> list[Piece]:
+def _cut(name: str, shape: Shape, count: int = 1) -> list[Piece]:
     rows = math.prod(shape[:1])
     edges = [index * rows // count for index in range(count + 1)]
     return [Piece(name, shape, start, stop) for start, stop in itertools.pairwise(edges)]
@@ -49,6 +51,22 @@ def shard_shapes(info: TensorInfo, shards: int) -> list[Shape]:
     step = -(-length // shards)
     lengths = [min(max(length - index * step, 0), step) for index in range(shards)]
     return [(*info.whole[: info.dim], each, *info.whole[info.dim + 1 :]) for each in lengths]
+
+
+def overlap(piece: Piece, info: TensorInfo, rank: int, shards: int) -> tuple[Box, Box] | None:
+    """Where the entries that a piece has in common with a rank's shard lie in that shard, and in the piece."""
+    lengths = [shape[info.dim] for shape in shard_shapes(info, shards)]
+    of_shard, of_piece = [range(length) for length in piece.whole], [range(length) for length in piece.whole]
+    of_shard[info.dim], of_piece[0] = (
+        range(sum(lengths[:rank]), sum(lengths[: rank + 1])),
+        range(piece.start, piece.stop),
+    )
+    common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(of_shard, of_piece, strict=True)]
+
+    def within(outer: list[range]) -> Box:
+        return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(common, outer, strict=True))
+
+    return (within(of_shard), within(of_piece)) if all(common) else None
 
 
 @functools.cache
@@ -87,11 +105,11 @@ def pieces_of(
         entries = math.prod(info.shape)
         if entries > share and entries >= _LARGE_ENTRIES and not method.whole_model:
             for count in range(min(ranks, info.shape[0]), 1, -1):
-                pieces = cut(info.name, info.shape, count)
+                pieces = _cut(info.name, info.shape, count)
                 extra = _extra_bytes(method, info.shape, tuple(piece.shape for piece in pieces), info.dtype)
                 if -_EXTRA_BYTES <= extra <= _allowance(entries, fair_share):
                     return pieces
-        return cut(info.name, info.shape)
+        return _cut(info.name, info.shape)
 
     return list(map(finest, infos))
 

@@ -10,7 +10,7 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.divided import GatheredGroup, OwnedGroup
 from gradcomp_lightning.engine.exchange import Exchange
 from gradcomp_lightning.engine.group import CompressedGroup, Group, Recipe, TensorInfo, context_for, plan_groups
-from gradcomp_lightning.engine.owners import Owners, cut, gains_from_gathering, pieces_of, shard_shapes
+from gradcomp_lightning.engine.owners import Owners, gains_from_gathering, pieces_of, shard_shapes
 
 
 def make_groups(
@@ -45,12 +45,9 @@ def make_groups(
             decay = config.decay_for(method, first.need, max_decay)
             context = context_for(first.name, config.seed, device)
             recipe = Recipe(method, context, decay, config.residual_type)
-            if machine and first.name in gathered:
-                pieces = owners.deal([cut(info.name, info.shape) for info in plan])
-                group = GatheredGroup(members, recipe, machine, pieces)
-            elif machine and not exchange.holds_shards:
-                pieces = owners.deal(pieces_of(members, method, ranks, fair_share), together=method.whole_model)
-                group = OwnedGroup(members, recipe, machine, pieces)
+            if machine and (first.name in gathered or not exchange.holds_shards):
+                pieces = owners.deal(pieces_of(plan, method, ranks, fair_share), together=method.whole_model)
+                group = (GatheredGroup if exchange.holds_shards else OwnedGroup)(members, recipe, machine, pieces)
             else:
                 group = CompressedGroup(members, recipe)
         if gathered:

@@ -134,10 +134,11 @@ class DriftCheck:
             )
 
     def _optimizer_state(self, optimizers: Collection[Optimizer]) -> list[Tensor]:
-        """Empty unless all ranks have the same tensors. A sharded optimizer shows none."""
+        """Empty unless all ranks have the same tensors. An optimizer that shards its own state shows none."""
         states = [optimizer.state.get(p, {}) for optimizer in optimizers for p in self._parameters.values()]
         values = [state[key] for state in states for key in sorted(state, key=str)]
-        tensors = [value for value in values if type(value) is Tensor and not value.is_sparse]
+        shards = [local_shard(value) for value in values if isinstance(value, Tensor)]
+        tensors = [shard for shard in shards if type(shard) is Tensor and not shard.is_sparse]
         outline = torch.tensor([hash(tuple(tensor.nbytes for tensor in tensors))], device=self._link.device)
         return tensors if (self._link.all_gather(outline) == outline).all() else []
 

@@ -1,6 +1,6 @@
 """Every-step compression: averaging a model's gradients in each backward pass, for DDP and FSDP2 alike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -51,6 +51,8 @@ class GradientAverager(Averager):
         self._reports: HostCopy | None = None
         self._gradients: dict[str, Tensor] = {}
         self._backward = -1
+        self.leaf_of: Callable[[str], Tensor] = parameters.__getitem__
+        """The tensor on which a parameter's gradient hooks are. Under FSDP2 that is the gathered parameter."""
         self.engine = self._new_engine()
         self._follow_engine({})
 
@@ -94,8 +96,8 @@ class GradientAverager(Averager):
     def before_forward(self) -> None:
         parameters = self.parameters
         hooks = {
-            name: sum(hook != self.before_backward for hook in gradient_hooks(parameter))
-            for name, parameter in parameters.items()
+            name: sum(hook != self.before_backward for hook in gradient_hooks(self.leaf_of(name)))
+            for name in parameters
         }
         self._masks.before_forward(
             {name: local_shard(parameter).detach() for name, parameter in parameters.items()}, hooks

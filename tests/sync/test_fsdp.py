@@ -133,8 +133,8 @@ def test_a_mean_of_states_keeps_each_shard_and_another_sharding_says_what_it_dro
 
 def test_replicas_that_start_apart_are_brought_together():
     def run(rank):
-        model, optimizer, sync = sharded(mlp(seed=rank), hybrid_mesh(DEVICE.type, 1), "default")
-        train(model, optimizer, rank, range(12))
+        model, optimizer, sync = sharded(mlp(seed=rank), hybrid_mesh(DEVICE.type, 1), "default", adam)
+        train(model, optimizer, rank, range(14))
         assert sync.drift.repairs == 1
         assert_agreed(whole_weights(model))
 

@@ -94,6 +94,8 @@ class ShardedGradients:
         """If an error has cut a backward pass short, end its transfers, so that the replicas' collectives pair up."""
         if backward_id() >= 0:  # Activations are being recomputed.
             return
+        if averager := self._driver._gradient_averager():
+            averager.leaf_of = self._sharded.gathered
         broken, self._pass = self._pass, _Pass()
         if broken.averager is not None:
             rest = {name: p for name, p in self._sharded.parameters.items() if name not in broken.gradients}

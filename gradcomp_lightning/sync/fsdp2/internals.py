@@ -94,6 +94,10 @@ class ShardedModel:
     def parameter(self, name: str) -> Any:
         return self._trained[name].sharded_param
 
+    def gathered(self, name: str) -> Tensor:
+        """The whole parameter that the forward pass uses, or the sharded one before the first."""
+        return getattr(self._trained[name], "_unsharded_param", self.parameter(name))
+
     @property
     def reduces_between_replicas(self) -> bool:
         """Whether FSDP would do so in this backward pass. Its own switches for accumulating gradients turn that off."""
