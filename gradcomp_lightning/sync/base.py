@@ -25,6 +25,7 @@ from gradcomp_lightning.spec import describe
 from gradcomp_lightning.sync.consistency import DriftCheck
 from gradcomp_lightning.sync.every_step import GradientAverager
 from gradcomp_lightning.sync.momentum import cap_momentum
+from gradcomp_lightning.sync.shared_state import note_shared_kinds
 from gradcomp_lightning.torch_compat import local_shard, transient
 from gradcomp_lightning.tuning.report import Summary, announce_start, layer_stats
 
@@ -194,6 +195,7 @@ class Sync:
             state["chosen"] = self.config.to_spec()
         if self.config.local_steps > 1:
             state["own"] = self._rank_state.state_dict(self.scaler)
+        note_shared_kinds(state, self.averager)
         if self._in_pass:
             state["mid_pass"] = True
         return state

@@ -1,11 +1,16 @@
-"""Saving and loading each rank's state as a file of its own. Nothing here makes a collective."""
+"""Saving and loading each rank's state as a file of its own. Nothing here makes a collective.
 
+What is the same in all replicas goes into a shared file, which is named by its content. Each rank writes it unless it
+is there, so every disk has it once.
+"""
+
+import contextlib
 import functools
 import os
 import pathlib
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -13,14 +18,23 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from gradcomp_lightning.comm.objects import run_id
+from gradcomp_lightning.common import require_version
 from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.sync.shared_state import digest_of, join_shared, nbytes_of, split_shared
 
 RANK_FILE_NAME = re.compile(r"gradcomp-rank-(?P<rank>\d+)-of-(?P<world_size>\d+)\.pt")
+SHARED_FILE_NAME = re.compile(r"gradcomp-rank-shared-(?P<run>\d+)-(?P<steps>\d+)-[0-9a-f]+\.pt")
+_SHARED_KEY, _SHARED_VERSION = "shared_file", 1
+# Less than this is not worth a second file.
+_SMALLEST_SHARED = 2**20
 FOLDER_SUFFIX = ".gradcomp"
 """Under Lightning and Fabric, the rank files are in `<checkpoint>.gradcomp/<id>`."""
 RUN_KEY = "run"
 """An optional entry of a rank file, which tells apart two runs that have saved the same step under the same name."""
 Location = str | os.PathLike[str]
+Progress = tuple[int, ...]
+# The parts of a state that may differ between the ranks in more than their tensors.
+RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages", "owned")
 
 
 def rank_file_name(rank: int | str, world_size: int | str) -> str:
@@ -31,6 +45,8 @@ def save_rank_state(
     state: Mapping[str, Any], directory: Location, rank: int, world_size: int, filesystem: Any = None
 ) -> None:
     """Write this rank's file into `directory`, atomically. Rank 0 also deletes the files of any other world size.
+
+    What is the same in all replicas, such as the global weights, goes into a second file, which the ranks share.
 
     Args:
         state: What `sync.state_dict()` returned on this rank.
@@ -59,7 +75,7 @@ def save_rank_state(
 def load_rank_state(directory: Location, rank: int, world_size: int) -> State:
     """Read this rank's state from the files that `save_rank_state` wrote.
 
-    On the same world size a rank needs only its own file, so each node may use its own disk.
+    On the same world size a rank needs only what it has saved itself, so each node may use its own disk.
 
     Args:
         directory: A local path or an fsspec URL.
@@ -109,6 +125,27 @@ def load_rank_state(directory: Location, rank: int, world_size: int) -> State:
     return without_run(mean_state(files.read(other, saved_size) for other in range(saved_size)))
 
 
+def progress_of(state: Mapping[str, Any]) -> Progress:
+    """Return the run's id or 0, and then the step counts that are equal on all ranks, largest first.
+
+    It is equal for the states of one save, and higher for a later save. Only an empty state has none.
+    """
+
+    def counts(part: Mapping[str, Any]) -> Iterator[int]:
+        for key, value in part.items():
+            if key in ("steps", "global_step") and isinstance(value, int):
+                yield value
+            elif isinstance(value, Mapping) and key not in RANK_LOCAL_KEYS:
+                yield from counts(value)
+
+    return (state.get(RUN_KEY, 0), *sorted({0, *counts(state)}, reverse=True)) if state else ()
+
+
+def with_shared(content: Mapping[str, Any], shared: Mapping[str, Any]) -> State:
+    """Return the content of a rank file together with that of its shared file."""
+    return join_shared({key: value for key, value in content.items() if key != _SHARED_KEY}, shared)
+
+
 def without_run(content: Mapping[str, Any]) -> State:
     """Return the content of a rank file as it was given to `save_rank_state`."""
     return {key: value for key, value in content.items() if key != RUN_KEY}
@@ -132,43 +169,79 @@ class RankFiles:
         elif filesystem is None:  # A plain path is meant literally, though fsspec gives "::" and "~" a meaning.
             self.path, self.filesystem = os.fspath(pathlib.Path(self.path).absolute()), LocalFileSystem()
 
-    def _file(self, rank: int, world_size: int) -> str:
-        return posixpath.join(self.path, rank_file_name(rank, world_size))
+    def _file(self, name: str) -> str:
+        return posixpath.join(self.path, name)
 
-    def ranks_by_world_size(self) -> dict[int, set[int]]:
+    def _named(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         self.filesystem.invalidate_cache()
         try:
             paths = self.filesystem.ls(self.path, detail=False)
         except FileNotFoundError:
-            return {}
+            return []
+        return [match for path in paths if (match := pattern.fullmatch(posixpath.basename(path)))]
+
+    def ranks_by_world_size(self) -> dict[int, set[int]]:
         found: dict[int, set[int]] = {}
-        for path in paths:
-            if match := RANK_FILE_NAME.fullmatch(posixpath.basename(path)):
-                found.setdefault(int(match["world_size"]), set()).add(int(match["rank"]))
+        for match in self._named(RANK_FILE_NAME):
+            found.setdefault(int(match["world_size"]), set()).add(int(match["rank"]))
         return found
 
-    def open(self, rank: int, world_size: int) -> IO[bytes]:
-        return self.filesystem.open(self._file(rank, world_size), "rb")
+    def open(self, name: str) -> IO[bytes]:
+        return self.filesystem.open(self._file(name), "rb")
+
+    def _content(self, name: str) -> State:
+        with self.open(name) as file:
+            return read_state(file, self._file(name))
+
+    def _shared_file_in(self, content: Mapping[str, Any]) -> str | None:
+        if _SHARED_KEY not in content:
+            return None
+        require_version("This rank file", content[_SHARED_KEY].get("version"), _SHARED_VERSION)
+        return posixpath.basename(content[_SHARED_KEY]["name"])
+
+    def shared_file_of(self, name: str) -> str | None:
+        """The name of the shared file that a rank file needs."""
+        return self._shared_file_in(self._content(name))
 
     def read(self, rank: int, world_size: int) -> State:
-        with self.open(rank, world_size) as file:
-            return read_state(file, self._file(rank, world_size))
+        content = self._content(rank_file_name(rank, world_size))
+        shared = self._shared_file_in(content)
+        return with_shared(content, self._content(shared)) if shared else content
 
     def write(self, state: Mapping[str, Any], rank: int, world_size: int) -> None:
-        path = self._file(rank, world_size)
         self.filesystem.makedirs(self.path, exist_ok=True)
-        with self.filesystem.open(f"{path}.part", "wb") as file:
-            torch.save(state, file)
-            if isinstance(self.filesystem, LocalFileSystem):  # The bytes must be on the disk before the name is.
-                file.flush()
-                os.fsync(file.fileno())
-        self.filesystem.mv(f"{path}.part", path)
+        own, shared = split_shared(state)
+        run, steps, *_ = progress_of(state) or (0, 0)
+        if world_size > 1 and nbytes_of(shared) >= _SMALLEST_SHARED:
+            name = f"gradcomp-rank-shared-{run}-{steps}-{digest_of(shared)}.pt"
+            if not any(match[0] == name for match in self._named(SHARED_FILE_NAME)):
+                self._write(shared, name, f"{name}.{rank}.part")
+            state = own | {_SHARED_KEY: {"version": _SHARED_VERSION, "name": name}}
+        name = rank_file_name(rank, world_size)
+        self._write(state, name, f"{name}.part")
+        for match in self._named(SHARED_FILE_NAME):
+            if (int(match["run"]), int(match["steps"])) < (run, steps):
+                with contextlib.suppress(FileNotFoundError):  # Ranks that share the disk all get here.
+                    self.filesystem.rm(self._file(match[0]))
+
+    def _write(self, content: Mapping[str, Any], name: str, unfinished: str) -> None:
+        try:
+            with self.filesystem.open(self._file(unfinished), "wb") as file:
+                torch.save(content, file)
+                if isinstance(self.filesystem, LocalFileSystem):  # The bytes must be on the disk before the name is.
+                    file.flush()
+                    os.fsync(file.fileno())
+            self.filesystem.mv(self._file(unfinished), self._file(name))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.filesystem.rm(self._file(unfinished))
+            raise
 
     def delete_other_world_sizes(self, kept_size: int) -> None:
         for world_size, ranks in self.ranks_by_world_size().items():
             if world_size != kept_size:
                 for rank in ranks:
-                    self.filesystem.rm(self._file(rank, world_size))
+                    self.filesystem.rm(self._file(rank_file_name(rank, world_size)))
 
 
 def mean_state(states: Iterable[Any]) -> Any:

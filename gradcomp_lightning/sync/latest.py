@@ -20,8 +20,8 @@ from gradcomp_lightning.comm.objects import (
     world_rank,
 )
 from gradcomp_lightning.common import announce
-from gradcomp_lightning.sync.checkpoint import FOLDER_SUFFIX, RANK_FILE_NAME
-from gradcomp_lightning.sync.resume import Progress, saves_in
+from gradcomp_lightning.sync.checkpoint import FOLDER_SUFFIX, RANK_FILE_NAME, SHARED_FILE_NAME, Progress
+from gradcomp_lightning.sync.resume import saves_in
 
 _UNFINISHED = ".gradcomp-part"
 # Accelerate sorts all entries of its checkpoint directory by a number in their names, and fails on one that has none.
@@ -160,7 +160,8 @@ def _describe(directory: pathlib.Path, name: str, last_file: str | None) -> _Cop
     begun = [path.stat().st_mtime_ns for path, save in saves.items() if save == newest and any(save[:1])]
     files, shards = {}, {}
     for path in [root, *root.rglob("*")]:
-        if path.is_file() and not RANK_FILE_NAME.match(path.name) and path.suffix != _UNFINISHED:
+        is_ours = RANK_FILE_NAME.match(path.name) or SHARED_FILE_NAME.match(path.name)
+        if path.is_file() and not is_ours and path.suffix != _UNFINISHED:
             relative, status = path.relative_to(directory).as_posix(), path.stat()
             save = newest if begun and status.st_mtime_ns >= min(begun) else ()
             files[relative] = _File(save, status.st_mtime_ns, status.st_size, _digest(path))

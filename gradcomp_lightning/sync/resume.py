@@ -18,19 +18,18 @@ from gradcomp_lightning.common import announce
 from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.checkpoint import (
-    RUN_KEY,
+    RANK_LOCAL_KEYS,
     Location,
+    Progress,
     RankFiles,
     mean_state,
+    progress_of,
     rank_file_name,
     read_state,
+    with_shared,
     without_run,
 )
 from gradcomp_lightning.sync.sharding import Sharding, is_of_other_shards, needed_part, split_key
-
-Progress = tuple[int, ...]
-# The parts of a state that may differ between the ranks in more than their tensors.
-_RANK_LOCAL_KEYS = ("own", "processing", "callbacks", "averages", "owned")
 
 
 def restore_rank_state(directory: Location, advice: str = "", into: Sync | Iterable[Sync] = ()) -> State:
@@ -143,12 +142,21 @@ def _fetch(files: RankFiles, saved_rank: int, size: int, receivers: Iterable[int
     rank, newest, receivers = world_rank(), max(offers), list(receivers)
     source = offers.index(newest)
     if lacking := [each for each in receivers if offers[each] < newest]:
-        with files.open(saved_rank, size) if rank == source else io.BytesIO() as file:
-            send_file(file, source, lacking)
-            if rank in lacking:
-                file.seek(0)
-                state = read_state(file, f"The file that rank {source} sent")
+        name = rank_file_name(saved_rank, size)
+        content = _send(files, name, source, lacking)
+        shared_name = broadcast_object(files.shared_file_of(name) if rank == source else None, source)
+        shared = _send(files, shared_name, source, lacking) if shared_name else {}
+        if rank in lacking:
+            state = with_shared(content, shared)
     return state if rank in receivers else {}
+
+
+def _send(files: RankFiles, name: str, source: int, receivers: list[int]) -> State:
+    """Return the content of a file of rank `source` on the `receivers`."""
+    with files.open(name) if world_rank() == source else io.BytesIO() as file:
+        send_file(file, source, receivers)
+        file.seek(0)
+        return read_state(file, f"The file that rank {source} sent") if world_rank() in receivers else {}
 
 
 def _read(files: RankFiles, rank: int, world_size: int) -> State:
@@ -164,22 +172,6 @@ def saves_in(folder: Location) -> dict[pathlib.Path, Progress]:
         with contextlib.suppress(ValueError):
             saves[path] = progress_of(read_state(path, str(path)))
     return saves
-
-
-def progress_of(state: Mapping[str, Any]) -> Progress:
-    """Return the run's id or 0, and then the step counts that are equal on all ranks, largest first.
-
-    It is equal for the states of one save, and higher for a later save. Only an empty state has none.
-    """
-
-    def counts(part: Mapping[str, Any]) -> Iterator[int]:
-        for key, value in part.items():
-            if key in ("steps", "global_step") and isinstance(value, int):
-                yield value
-            elif isinstance(value, Mapping) and key not in _RANK_LOCAL_KEYS:
-                yield from counts(value)
-
-    return (state.get(RUN_KEY, 0), *sorted({0, *counts(state)}, reverse=True)) if state else ()
 
 
 def agree_on_state(
@@ -226,7 +218,7 @@ def outline_of(state: Mapping[str, Any]) -> State:
     return {
         split_key(key)[0]: outline_of(value) if isinstance(value, Mapping) else value
         for key, value in state.items()
-        if key not in _RANK_LOCAL_KEYS and not isinstance(value, Tensor)
+        if key not in RANK_LOCAL_KEYS and not isinstance(value, Tensor)
     }
 
 

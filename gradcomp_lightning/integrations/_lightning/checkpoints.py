@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from fsspec.core import url_to_fs
-from torch import Tensor
 
 from gradcomp_lightning.comm.objects import all_gather_object, begin_run, gather_object, run_id
 from gradcomp_lightning.common import announce, require_version
@@ -29,7 +28,7 @@ from gradcomp_lightning.sync.resume import (
     pick_state,
     require_one_checkpoint,
 )
-from gradcomp_lightning.torch_compat import tree_leaves
+from gradcomp_lightning.sync.shared_state import nbytes_of, sharing_memory
 
 CHECKPOINT_VERSION = 1
 
@@ -143,11 +142,12 @@ class CheckpointMixin:
         return {"folder": _relative_to_checkpoint(folder), "alone": True}
 
     def _store_together(self, rank_state: State, path: str) -> State:
-        nbytes = sum(leaf.nbytes for leaf in tree_leaves(rank_state) if isinstance(leaf, Tensor))
+        nbytes = nbytes_of(rank_state)
         # Where several machines write a part of the checkpoint, a rank file tells which save each disk's part is of.
         sharded = not self.ranks_hold_whole_model and self.lightning_module.trainer.num_nodes > 1
         if not (self.save_on_each_node or sharded) and sum(all_gather_object(nbytes)) <= self.max_inline_bytes:
-            return {"ranks": gather_object(rank_state)}
+            states = gather_object(rank_state)
+            return {"ranks": states and sharing_memory(states)}
         folder = state_folders.write_on_all_ranks(rank_state, path, self.global_rank, self.world_size)
         return {"folder": _relative_to_checkpoint(folder)}
 

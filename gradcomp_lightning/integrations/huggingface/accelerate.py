@@ -19,10 +19,17 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.integrations.huggingface import internals
 from gradcomp_lightning.integrations.huggingface.epochs import EpochPacer
 from gradcomp_lightning.integrations.run import CompressedRun
-from gradcomp_lightning.sync.checkpoint import RankFiles, load_rank_state, rank_file_name, save_rank_state
+from gradcomp_lightning.sync.checkpoint import (
+    Progress,
+    RankFiles,
+    load_rank_state,
+    progress_of,
+    rank_file_name,
+    save_rank_state,
+)
 from gradcomp_lightning.sync.elastic.driver import ElasticSync, vary_random_numbers
 from gradcomp_lightning.sync.fsdp2.internals import is_sharded
-from gradcomp_lightning.sync.resume import Progress, progress_of, require_one_checkpoint, restore_rank_state, saves_in
+from gradcomp_lightning.sync.resume import require_one_checkpoint, restore_rank_state, saves_in
 from gradcomp_lightning.torch_compat import uncompiled
 
 _REMEDY = "Call accelerator.wait_for_everyone() on every process before it."
