@@ -96,7 +96,11 @@ def read_settings(data: Mapping[str, Any], config_keys: Sequence[str]) -> dict[s
     else:
         raise ValueError(f"A compression method must be a method, a spec string or a mapping, not {chosen!r}.")
     own_keys = chosen.field_names()
-    settings = match_keys(rest, [*own_keys, *(key for key in config_keys if key != "method")], f"{chosen.name} setting")
+    settings = match_keys(
+        chosen.without_aliases(rest),
+        [*own_keys, *(key for key in config_keys if key != "method")],
+        f"{chosen.name} setting",
+    )
     own = {key: settings.pop(key) for key in own_keys if key in settings}
     method = chosen(**own) if isinstance(chosen, type) else dataclasses.replace(chosen, **own)
     return {"method": method, **inner, **settings}

@@ -59,6 +59,8 @@ class RandomKCodec(Codec):
     Every entry is equally likely to be drawn, none twice, and nothing has to be sorted.
     """
 
+    splits = replays_seeds = True
+
     def __init__(self, layout: Layout, k: float) -> None:
         self.layout = layout
         self.drawn = Layout([(kept_count(k, size),) for size in layout.sizes], 1, layout.device)

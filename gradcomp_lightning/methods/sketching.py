@@ -60,6 +60,8 @@ class Sketching(CompressionMethod, name="sketching"):
 class SketchCodec(Codec):
     """This codec all-reduces a sketch of each tensor, and then the values at the positions that the sketches show."""
 
+    splits = replays_seeds = True
+
     def __init__(self, layout: Layout, method: Sketching) -> None:
         self.layout = layout
         self.rows = method.rows

@@ -172,12 +172,11 @@ class GradientCompressor:
                     yield _dense(name, batch[name], data["values"], norms[name])
                 continue
             payloads = [tape] if len(group.names) == 1 else _separate(group.codec.split(tape))
-            for name, data, error in zip(group.names, payloads, _errors(group, payloads, norms), strict=True):
+            errors, seeds = _errors(group, payloads, norms), group.context.tensor_seeds
+            for name, data, error, seed in zip(group.names, payloads, errors, seeds, strict=True):
                 gradient, data = batch[name], data | self._live_rows(engine, name)
                 metadata, shape = _metadata(gradient, data, error, norms[name]), tuple(gradient.shape)
-                yield CompressedGradient(
-                    group.method, data, shape, metadata, gradient.dtype, name, group.context.seed, number
-                )
+                yield CompressedGradient(group.method, data, shape, metadata, gradient.dtype, name, seed, number)
 
     def _live_rows(self, engine: Engine, name: str) -> Payload:
         if name not in engine.live_rows.watched or (live := engine.live_rows.flags[name]).all():

@@ -1,6 +1,7 @@
 """The engines of a compressor. Tensors come and go by name, and their state follows them from engine to engine."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import Engine, TensorInfo
 from gradcomp_lightning.engine.exchange import Exchange
-from gradcomp_lightning.engine.group import Scratch
+from gradcomp_lightning.engine.group import Scratch, context_for
 from gradcomp_lightning.engine.state import STATE_VERSION, load_state, save_state
 from gradcomp_lightning.methods import CompressionMethod
 from gradcomp_lightning.methods.codec import CodecContext
@@ -80,6 +81,9 @@ class EnginePool:
         stored = {name: self._stored.pop(name) for name in infos if name in self._stored}
         if stored and (note := load_state([engine], {"version": STATE_VERSION, "tensors": stored})):
             announce(note)
+        for group in engine.compressed:  # What a tensor draws must not depend on its neighbours.
+            seeds = tuple(context_for(name, self._config.seed).seed for name in group.names)
+            group.context = dataclasses.replace(group.context, tensor_seeds=seeds)
         self._engines.update(dict.fromkeys(infos, engine))
         self._shapes.update({name: info.shape for name, info in infos.items()})
         return engine

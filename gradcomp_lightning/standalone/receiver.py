@@ -1,5 +1,6 @@
 """Decodes payloads by running their codec on the sender's messages."""
 
+import dataclasses
 import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -71,7 +72,7 @@ class Receiver:
     def _replay(self, batch: list[CompressedGradient]) -> list[Tensor]:
         first = batch[0]
         codec = self._codec(batch)
-        context = _context(first)
+        context = dataclasses.replace(_context(first), tensor_seeds=tuple(packed.seed for packed in batch))
         tape = first.data
         if len(batch) > 1:
             tape = {name: torch.cat([packed.data[name] for packed in batch]) for name in codec.fields()}
@@ -116,7 +117,8 @@ def _batches(payloads: Sequence[CompressedGradient], codecs: Mapping[int, Codec]
     alike: dict[object, list[int]] = defaultdict(list)
     for place in sorted(codecs, key=lambda place: payloads[place].original_shape):
         codec = codecs[place]
-        key = (payloads[place].method, codec.layout.device) if codec.splits else place
+        step = payloads[place].step if codec.replays_seeds else None
+        key = (payloads[place].method, codec.layout.device, step) if codec.splits else place
         alike[key].append(place)
     for places in alike.values():
         batch: list[int] = []

@@ -94,7 +94,16 @@ def test_a_residual_follows_its_name_between_compress_and_compress_all():
 
 
 @pytest.mark.parametrize(
-    "spec", ["topk", "quantization", "signsgd:warmup_steps=2", "topk:block_size=16,bits=2", "ef21:warmup_steps=1"]
+    "spec",
+    [
+        "topk",
+        "quantization",
+        "signsgd:warmup_steps=2",
+        "topk:block_size=16,bits=2",
+        "ef21:warmup_steps=1",
+        "randomk",
+        "sketching",
+    ],
 )
 def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec):
     together, alone = GradientCompressor(spec), GradientCompressor(spec)
@@ -113,7 +122,7 @@ def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec)
     assert together.get_stats().total_communication_reduction == alone.get_stats().total_communication_reduction
 
 
-@pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "ef21"])
+@pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "ef21", "randomk", "sketching"])
 def test_many_tensors_are_encoded_and_decoded_at_once(spec):
     gradients = {str(index): torch.randn(140, 150, device=DEVICE) for index in range(20)}
     with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as steps:
