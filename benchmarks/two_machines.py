@@ -8,6 +8,10 @@ compressed run from files. Needs Linux, iproute2 and util-linux.
 With --train it runs the GPT's whole recipe instead, on the same data in each layout, and prints the loss and the bytes.
 
     python -m benchmarks.two_machines slow-link --train FSDP2 DDP DDP-2
+
+With --run the agents start a script of your own, and the bytes of the whole job are printed.
+
+    python -m benchmarks.two_machines --run examples/finetune_fsdp2.py --steps 18
 """
 
 import argparse
@@ -156,7 +160,7 @@ def _few_steps(spec: str, folder: str) -> bool:
     return exact
 
 
-def _agents(megabits: float) -> int:
+def _agents(megabits: float, script: list[str]) -> int:
     """Runs in the first machine's namespace, and makes the second."""
     link.bring_up(None, 1)
     holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
@@ -177,11 +181,15 @@ def _agents(megabits: float) -> int:
             ):
                 subprocess.run([*enter, *command.split()], check=True)
             launch = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --node-rank {node}"
-            launch += f" --master-addr {ADDRESSES[0]} --master-port 29500 -m benchmarks.two_machines"
-            agents.append([*enter, sys.executable, *launch.split(), *sys.argv[1:], "--folder", folder])
+            launch += f" --master-addr {ADDRESSES[0]} --master-port 29500"
+            program = script or ["-m", "benchmarks.two_machines", *sys.argv[1:], "--folder", folder]
+            agents.append([*enter, sys.executable, *launch.split(), *program])
         environment = os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
         started = [subprocess.Popen(agent, env=environment | {"TORCH_CPP_LOG_LEVEL": "ERROR"}) for agent in agents]
-        return max([abs(agent.wait()) for agent in started])
+        code = max([abs(agent.wait()) for agent in started])
+        if script:
+            print(f"{link.bytes_sent(INTERFACE) / 1e6:,.1f} MB have left the first machine.")
+        return code
 
 
 def main() -> None:
@@ -192,13 +200,14 @@ def main() -> None:
     parser.add_argument("--workload", choices=[name for name in WORKLOADS if name.startswith("gpt")], default="gpt")
     parser.add_argument("--steps", type=int, help="of --train; by default the workload's own")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--run", nargs=argparse.REMAINDER, default=[], help="a script and its arguments")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.folder:
         _rank(options)
     if options.isolated:
-        sys.exit(_agents(options.megabits))
+        sys.exit(_agents(options.megabits, options.run))
     command = [sys.executable, "-m", "benchmarks.two_machines", "--isolated", *sys.argv[1:]]
     sys.exit(subprocess.call(link.isolated(command)))
 

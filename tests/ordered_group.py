@@ -62,6 +62,12 @@ class OrderedGroup(dist.ProcessGroup):
     def getBackendName(self):
         return "ordered"
 
+    def setGroupName(self, name):
+        self._name = name
+
+    def getGroupName(self):
+        return self._name
+
     def get_group_store(self):
         return self.store
 
@@ -96,6 +102,13 @@ class OrderedGroup(dist.ProcessGroup):
         output.view(self.size(), -1).copy_(tensor.view(self.size(), -1)[self.rank()])
         return Collective(self, "all-to-all", [tensor])
 
+    def reduce_scatter_single(self, output, tensor, options=None):
+        output.copy_(tensor.view(self.size(), *output.shape)[self.rank()])
+        if options is None or options.reduceOp == dist.ReduceOp.SUM:
+            output.mul_(self.size())
+        return Collective(self, "reduce-scatter", [tensor])
+
+    _reduce_scatter_base = reduce_scatter_single
     _allgather_base, alltoall_base = all_gather_single, all_to_all_single  # before torch 2.13
 
 

@@ -10,10 +10,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from gradcomp_lightning import register_compression
+from gradcomp_lightning import CompressedModelParallelStrategy, machine_seed, register_compression
 from gradcomp_lightning.torch_compat import local_shard
 from tests.elastic.cluster import until
 from tests.elastic.test_faults import HAS_MODEL, global_weights_must_agree  # noqa: F401
+from tests.integrations.lightning_model import trainer_on_ranks
+from tests.integrations.test_hybrid import ShardedClassifier, whole_weights
 from tests.models import loss_at, mlp, weights_of
 from tests.ranks import DEVICE, assert_identical, on_ranks
 
@@ -73,6 +75,38 @@ def test_a_sharded_machine_joins_late_and_the_others_outlive_one_that_freezes(cl
     assert_identical(new["weights"][1], mlp(0)[0].weight.data)
     assert statistics.fmean(new["losses"][1:6]) < new["losses"][0] / 2
     assert new["adam_steps"] > len(new["losses"]) + 40
+
+
+def test_lightning_machines_end_with_one_model_and_one_resumes_from_its_distributed_checkpoint(cluster, tmp_path):
+    class Module(ShardedClassifier):
+        def training_step(self, _):
+            time.sleep(0.01)
+            return loss_at(self.net, machine_seed() % 1000 + self.global_step, self.global_rank)
+
+    def machine(name, spec, steps, ckpt_path=None):
+        def fit(rank):
+            trainer = trainer_on_ranks(strategy := CompressedModelParallelStrategy(spec), max_steps=steps)
+            trainer.fit(module := Module(), ckpt_path=ckpt_path)
+            trainer.save_checkpoint(tmp_path / name)
+            return whole_weights(module), strategy.sync.steps, strategy.sync.state_dict()["elastic"]["run"]
+
+        return cluster.start(lambda _: on_ranks(fit)[0])
+
+    coordinator = cluster.coordinator(min_machines=2)
+    first, second = (each.result() for each in [machine(name, cluster.spec, 40) for name in "ab"])
+    assert_identical(first[0], second[0])
+    assert loss_of(first[0]) < loss_of(weights_of(mlp())) / 1.5
+
+    coordinator.kill()
+    cluster.coordinator()
+    _, steps, run = machine("c", cluster.spec, 44, tmp_path / "a").result()
+    assert (steps, run) == (44, first[2])
+
+
+def loss_of(weights):
+    model = mlp().to(DEVICE)
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(weights).to(DEVICE), model.parameters())
+    return loss_at(model, 10**4, 0, size=256).item()
 
 
 def test_a_machine_with_another_number_of_shards_is_refused(cluster):

@@ -9,12 +9,14 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import TorchDynamoPlugin, compare_versions
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from gradcomp_lightning import CompressedModelParallelStrategy, enable_compression, hybrid_mesh, register_compression
 from tests.integrations.lightning_model import Classifier, trainer_on_ranks
 from tests.integrations.loops import adamw
+from tests.integrations.test_sigterm import Terminate
 from tests.models import loss_at, mlp, weights_of
 from tests.ranks import DEVICE, assert_identical, on_ranks
 
@@ -93,6 +95,16 @@ def test_lightning_trains_logs_and_resumes(tmp_path, distributed_file):
         assert_identical(whole_weights(fit(4, tmp_path / "saved.ckpt").model), by_hand(rank, 4))
 
     on_ranks(run, 4)
+
+
+def test_a_sigterm_on_one_shard_stops_all_ranks_at_one_step():
+    def run(rank):
+        trainer = trainer_on_ranks(CompressedModelParallelStrategy(LOCAL), max_steps=12, callbacks=Terminate({3: 2}))
+        with pytest.raises(SIGTERMException):
+            trainer.fit(ShardedClassifier())
+        return trainer.global_step
+
+    assert on_ranks(run, 4, timeout=20) == [5] * 4
 
 
 def fsdp2_accelerator(rank, **sizes):

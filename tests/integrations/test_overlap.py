@@ -11,10 +11,11 @@ import transformers
 from accelerate import Accelerator
 from lightning.fabric import Fabric
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from gradcomp_lightning import enable_compression, register_compression
+from gradcomp_lightning import enable_compression, hybrid_mesh, register_compression
 from gradcomp_lightning.integrations.lightning import CompressedFabricStrategy
 from tests.ordered_group import on_ordered_ranks
 from tests.ranks import link_of
@@ -149,3 +150,24 @@ def test_a_users_collective_in_every_step_leaves_our_bytes_in_flight(loop):
 def test_every_step_compression_waits_for_nothing_but_its_own_rounds(loop):
     plain, framework = (functools.partial(LOOPS[name], norm=nn.LayerNorm) for name in ("bare", loop))
     assert steady_state(framework, "topk:k=0.05")[:2] == ([], steady_state(plain, "topk:k=0.05")[1])
+
+
+def sharded_loop(spec, watch):
+    model = fully_shard(watch(network(nn.LayerNorm)), mesh=hybrid_mesh("cpu", 2))
+    register_compression(model, spec, optimizer := torch.optim.AdamW(model.parameters()))
+    own_loop(model, optimizer, torch.Tensor.backward)
+
+
+@pytest.mark.parametrize(
+    ("spec", "ranks"), [("slow-link:sync_delay=3", 4), ("slow-link:sync_delay=2,exchange=sharded", 8)]
+)
+def test_under_fsdp2_no_step_waits_for_another_machine(spec, ranks):
+    def run(trace):
+        sharded_loop(spec, trace.clock)
+        steady = [each for each in trace.collectives if each.started in STEADY]
+        between = [each for each in steady if max(dist.get_process_group_ranks(each.group)) > 1]
+        return [each.awaited - each.started for each in between if each.awaited is not None]
+
+    waits = on_ordered_ranks(run, ranks)
+    assert len(waits) > len(STEADY) / 2
+    assert min(waits) == (3 if ranks == 4 else 1)
