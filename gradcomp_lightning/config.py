@@ -38,7 +38,8 @@ class CompressionConfig(Settings):
         local_steps: The optimizer steps that each rank takes alone in a round of local SGD. 1: average every gradient.
         seed: For the methods that draw random numbers. They never use torch's global generator.
         overrides: Other methods for the parameters whose names match a glob pattern. The first match wins.
-        residual_dtype: "float32", or "bfloat16" to halve the residual's memory.
+        residual_dtype: "float32", or "bfloat16" to halve the residual's memory. "auto": "float32", except under local
+            steps whose weights hold the residual in full anyway.
         take_over_momentum: Whether the optimizer's momentum is capped, because the residual delays gradients too.
             None: for the methods that need it. False also leaves the momentum of local steps undamped.
         outer_lr: A fixed learning rate for the outer optimizer. None: each step's length is measured.
@@ -74,7 +75,7 @@ class CompressionConfig(Settings):
     local_steps: int = 1
     seed: int = 0
     overrides: Mapping[str, CompressionMethod] | tuple[tuple[str, CompressionMethod], ...] = ()
-    residual_dtype: Literal["float32", "bfloat16"] = "float32"
+    residual_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     take_over_momentum: bool | None = None
     outer_lr: float | None = None
     outer_momentum: float = 0.0
@@ -140,8 +141,8 @@ class CompressionConfig(Settings):
 
     @property
     def residual_type(self) -> torch.dtype:
-        """The dtype in which residuals are kept."""
-        return getattr(torch, self.residual_dtype)
+        """The dtype in which an engine keeps residuals."""
+        return torch.bfloat16 if self.residual_dtype == "bfloat16" else torch.float32
 
     def method_for(self, name: str, need: Need = Need.NOTHING) -> CompressionMethod:
         """The method for the parameter `name`, whose optimizer has `need`."""

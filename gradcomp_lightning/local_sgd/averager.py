@@ -16,12 +16,14 @@ from gradcomp_lightning.engine.state import State, check_version, load_state, sa
 from gradcomp_lightning.local_sgd.buffers import BufferSync
 from gradcomp_lightning.local_sgd.global_model import SavedWeights
 from gradcomp_lightning.local_sgd.inner import Copies
-from gradcomp_lightning.local_sgd.rounds import Rounds
+from gradcomp_lightning.local_sgd.rounds import Rounds, consecutive_runs, piece_entries
 from gradcomp_lightning.local_sgd.view import ModelView
 from gradcomp_lightning.local_sgd.writes import Write
 from gradcomp_lightning.torch_compat import local_data, tree_map_only
 
 _STATE_VERSION = 2
+# The last round sends this many pieces of the model at a time, which bounds its memory.
+_LAST_PIECES = 4
 
 
 @dataclass
@@ -43,7 +45,7 @@ class LocalSGD(Rounds):
         self, module: nn.Module, parameters: Mapping[str, Tensor], link: Link, config: CompressionConfig
     ) -> None:
         super().__init__(module, parameters, link, config)
-        self._view = ModelView(module, self._shared_values, self._before_load, self._note_written)
+        self._view = ModelView(module, self._shared_values, self._before_load, self._note_written, config.offload)
         self._displaced: dict[str, _Displaced] = {}
         """The parameters that were loaded since the last step."""
         self.frozen: Callable[[], Mapping[str, Tensor]] = dict
@@ -109,7 +111,7 @@ class LocalSGD(Rounds):
         if self.model.checksum_of(local) != displaced.exported:
             displaced.replaced = True
         elif displaced.replaced:
-            loaded = local.clone()
+            loaded = self.model.store.copy_of(local)
             local.copy_(self._displaced.pop(name).local)
             self.model.histories[name].write = displaced.write
             self.model.show_latest({parameter: loaded})
@@ -175,12 +177,15 @@ class LocalSGD(Rounds):
             for fragment in self.fragments:
                 fragment.finish_sync()
             model.apply_corrections(self.parameters, copies)
-            rest = [fragment.for_last_round() for fragment in self.fragments if not set(fragment.names) <= set(exact)]
-            for fragment in rest:
-                fragment.start_sync(shares)
-            for fragment in rest:
-                fragment.finish_sync()
-            model.corrections.clear()
+            rest = [fragment for fragment in self.fragments if not set(fragment.names) <= set(exact)]
+            sizes = [sum(self.parameters[name].numel() for name in fragment.names) for fragment in rest]
+            for batch in consecutive_runs(rest, sizes, _LAST_PIECES * piece_entries(sum(sizes))):
+                last = [fragment.for_last_round() for fragment in batch]
+                for fragment in last:
+                    fragment.start_sync(shares)
+                for fragment in last:
+                    fragment.finish_sync()
+                model.corrections.clear()
             found = copies()
             for name, weight in model.weights.items():
                 model.set_local(name, weight, found)
@@ -224,12 +229,14 @@ class LocalSGD(Rounds):
     def state_dict(self) -> State:
         self._end_probe()
         self._view.collect_edits()
+        self.model.store.wait()
         state, weights = save_state(self.engines), self.model.state()
         for fragment in self.fragments:
             fragment.save_into(state["tensors"], weights)
         tested = min(self._probe.updates.values(), default=self._probe.credit)
         checks = {"tested_updates": tested, "watching": bool(self.model.detector.fingerprints)}
         checks["residual_is_local"] = self._outer.keeps_residual_local
+        checks["residual_in_bf16"] = self.engines[0].config.residual_type == torch.bfloat16
         checks["sync_delay"] = self.config.sync_delay or 0
         checks |= {f"copy {kind}": True for kind in self._inner.copy_kinds}
         local = {
@@ -282,15 +289,18 @@ class LocalSGD(Rounds):
         schedule = {"period": self.config.local_steps, "warmup": self.config.warmup_steps}
         same_schedule = schedule.items() <= local.items()
         weights = local.get("weights", {}) if same_schedule or not self.warming_up else {}
+        checks = local.get("checks", {})
+        in_fp32 = self.config.residual_dtype == "auto" and local and not checks.get("residual_in_bf16")
         for fragment in self.fragments:
             fragment.cancel_sync()
+            fragment.keep_residuals_in("float32" if in_fp32 else self._outer.residual_dtype)  # A load rounds nothing.
+        self.model.store.wait()
         note = load_state(self.engines, state if local else {})
         for fragment in self.fragments:
             fragment.load_from(tensors if local else {}, weights, same_schedule)
         self.model.replicas_diverged = False
         self.model.forget_latest()
         self.model.detector.cancel_scan()
-        checks = local.get("checks", {})
         self._inner.copy_kinds |= {key.removeprefix("copy ") for key in checks if key.startswith("copy ")}
         if checks.get("watching"):
             self.model.detector.watch()

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.local_sgd.averager import LocalSGD
+from gradcomp_lightning.local_sgd.fragment import Fragment
 from gradcomp_lightning.local_sgd.global_model import History
-from gradcomp_lightning.local_sgd.rounds import Fragment, delay_of
+from gradcomp_lightning.local_sgd.rounds import delay_of
 
 
 class ElasticRounds(LocalSGD):
@@ -75,6 +76,7 @@ class ElasticRounds(LocalSGD):
     @torch.no_grad()
     def undo(self) -> None:
         """Take back what the latest tick did to the global weights. The local ones keep it, so nothing is lost."""
+        self.model.store.wait()
         for name, tensor, before in self._undo:
             if not self.model.histories[name].cancelled:
                 tensor.copy_(before)
@@ -89,6 +91,7 @@ class ElasticRounds(LocalSGD):
         if corrected := list(self.model.corrections):
             self.model.apply_corrections(corrected, self._inner.copies)
             self.model.detector.accept(corrected)
+        self.model.store.wait()  # A handover reads the global weights next.
 
     @torch.no_grad()
     def last_round(self, shares: Sequence[float]) -> None:
@@ -111,8 +114,8 @@ class ElasticRounds(LocalSGD):
         for name, weight in self.model.weights.items():
             self.model.set_local(name, weight, copies)
             self.model.histories[name].load(History().to_tensor())
-        for residual in (residual for engine in self.engines for residual in engine.residuals.values()):
-            residual.zero_()
+        for fragment in self.fragments:
+            fragment.clear_residuals(fragment.names)
         self.model.corrections.clear()
         self.model.detector.accept(self.parameters)
 

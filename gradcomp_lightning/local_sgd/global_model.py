@@ -17,7 +17,9 @@ from gradcomp_lightning.common import announce
 from gradcomp_lightning.engine.fingerprints import checksums
 from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
 from gradcomp_lightning.local_sgd.inner import Copies
+from gradcomp_lightning.local_sgd.offload import Store
 from gradcomp_lightning.local_sgd.writes import Fingerprint, Write, WriteDetector
+from gradcomp_lightning.ops.whitening import is_matrix
 from gradcomp_lightning.torch_compat import is_norm_layer, local_data, version_of
 
 # A constraint that has changed nothing for this many rounds is taken to have ended.
@@ -53,6 +55,11 @@ class History:
             setattr(self, field.name, type(getattr(History, field.name))(value))
 
 
+def as_rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Global weights as a half-precision parameter holds them. The rounding is no change that a rank made."""
+    return weight.to(dtype).to(weight.dtype)
+
+
 class GlobalModel:
     """The weights that all ranks share, in at least fp32.
 
@@ -63,16 +70,22 @@ class GlobalModel:
         parameters: Its local weights, by name.
         link: To the other replicas.
         period: The steps of a round.
+        store: Holds the global weights, and all else that is as large.
     """
 
-    def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor], link: Link, period: int) -> None:
+    def __init__(
+        self, module: nn.Module, parameters: Mapping[str, Tensor], link: Link, period: int, store: Store
+    ) -> None:
         self.link = link
+        self.store = store
         self.parameters = parameters
         self.names = {parameter: name for name, parameter in parameters.items()}
-        self.weights = {
-            name: local_data(p).to(torch.promote_types(p.dtype, torch.float32), copy=True)
+        self._weights = {
+            name: store.copy_of(local_data(p), torch.promote_types(p.dtype, torch.float32))
             for name, p in parameters.items()
         }
+        self.output_layer = next((name for name in reversed(self._weights) if is_matrix(parameters[name])), "")
+        """The name of the last matrix."""
         self.histories = {name: History() for name in parameters}
         self.detector = WriteDetector(parameters, link.device)
         self.corrections: dict[str, Tensor] = {}
@@ -89,33 +102,37 @@ class GlobalModel:
         """Values that hold all training so far, each with the checksum that its local tensor had then."""
         self._exact_averages = 0
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The global weights. With offload, the large ones are on the host, which waits here for their copies."""
+        self.store.wait()
+        return self._weights
+
     def copy_local_to_global(self, names: Iterable[str]) -> None:
         for name in names:
-            self.weights[name].copy_(local_data(self.parameters[name]))
-
-    def rounded(self, name: str) -> Tensor:
-        """The global weights as a half-precision parameter holds them. The rounding is no change that a rank made."""
-        return self.weights[name].to(self.parameters[name].dtype).to(self.weights[name].dtype)
-
-    def local(self, name: str) -> Tensor:
-        """The local weights with any correction that waits."""
-        local = local_data(self.parameters[name])
-        return local + self.corrections[name] if name in self.corrections else local
+            self.store.copy(self._weights[name], local_data(self.parameters[name]))
 
     def correct(self, name: str, correction: Tensor) -> None:
         """Have `correction`, which we may then change, added to the local weights at their next update."""
-        self.corrections[name] = correction.add_(self.corrections[name]) if name in self.corrections else correction
+        if name in self.corrections:
+            for earlier, total in self.store.tiles([self.corrections[name]], [correction]):
+                total.add_(earlier)
+        self.corrections[name] = self.store.keep(correction)
 
     def apply_corrections(self, names: Iterable[str], copies: Callable[[], Copies]) -> None:
         """Move these local weights, and the optimizers' `copies` of them."""
         due = {name: self.corrections.pop(name) for name in list(names) if name in self.corrections}
         if not due:
             return
-        found = copies()
-        torch._foreach_add_([local_data(self.parameters[name]) for name in due], list(due.values()))
+        found, offloaded = copies(), [name for name in due if self.store.is_offloaded(due[name])]
         for name, correction in due.items():
             for copy in found.get(name, ()):
-                copy.add_(correction.to(copy.device))
+                copy.add_(self.store.fetch(correction).to(copy.device))
+        for name in offloaded:
+            for correction, local in self.store.tiles([due.pop(name)], [local_data(self.parameters[name])]):
+                local.add_(correction.to(local.device))
+        if due:
+            torch._foreach_add_([local_data(self.parameters[name]) for name in due], list(due.values()))
 
     def set_local(self, name: str, value: Tensor, copies: Copies) -> None:
         local = local_data(self.parameters[name])
@@ -170,14 +187,15 @@ class GlobalModel:
             if not differs:
                 continue
             weight = self.weights[name]
-            pseudo_grad = self.rounded(name) - local_data(self.parameters[name]).to(weight.device)
+            dtype = self.parameters[name].dtype
+            pseudo_grad = as_rounded(weight, dtype) - local_data(self.parameters[name]).to(weight.device)
             # Ranks that prune by their local weights choose other entries. A mean would be less sparse than any.
             zeros = pack_flags((weight == 0).flatten())
             self.link.mean_all([weight])
             if not is_constrained:
                 self.link.broadcast_all([zeros])
                 weight.masked_fill_(unpack_flags(zeros, weight.numel()).view(weight.shape), 0)
-            self.set_local(name, self.rounded(name) - pseudo_grad, copies)
+            self.set_local(name, as_rounded(weight, dtype) - pseudo_grad, copies)
             self.detector.accept([name])
         for name in names:
             self.histories[name].replaced = False
@@ -233,6 +251,7 @@ class GlobalModel:
         """What the user should see in place of these parameters and buffers. One that they wrote stays as it is."""
         if not self.replicas_diverged:
             return {}
+        self.store.wait()
         latest = [tensor for tensor in tensors if tensor in self._latest]
         sums = checksums(map(local_data, latest), self.link.device).tolist()
         values = {t: self._latest[t][0] for t, now in zip(latest, sums, strict=True) if now == self._latest[t][1]}
@@ -288,11 +307,11 @@ class GlobalModel:
                 history.write = Write.LARGE
                 continue
             if "agreed" in kinds:
-                latest[parameter] = local.clone()
+                latest[parameter] = self.store.copy_of(local)
                 self.weights[name].copy_(kinds["agreed"])
             local.copy_(kinds["own"])
             if "correction" in kinds:
-                self.corrections[name] = kinds["correction"].to(self.link.device, copy=True)
+                self.corrections[name] = self.store.copy_of(kinds["correction"])
             if "checksum" in kinds:
                 fingerprints[name] = Fingerprint(*(kinds[kind].to(self.link.device) for kind in ("checksum", "sample")))
         self.show_latest(latest)

@@ -7,7 +7,7 @@ the computation as far as those buffers allow. The host waits for neither.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from gradcomp_lightning.engine.engine import Engine, Snapshot
 from gradcomp_lightning.ops import Shape
 from gradcomp_lightning.ops.tiles import tile_size
 
@@ -30,6 +31,10 @@ Event = torch.cuda.Event | None
 def offload_tile(entries: int) -> int:
     """The entries of a buffer on the device, for a model with so many."""
     return min(max(entries // _TILES_PER_MODEL // 4096 * 4096, _SMALLEST_TILE), _LARGEST_TILE)
+
+
+def _is_worth_offloading(shape: Shape, dtype: torch.dtype) -> bool:
+    return torch.Size(shape).numel() >= SMALLEST_OFFLOADED and dtype.itemsize <= 4
 
 
 @dataclass
@@ -53,7 +58,7 @@ class Store:
         return False
 
     def copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.copy(self.empty(tuple(tensor.shape), dtype or tensor.dtype), tensor)
+        return tensor.to(self.device, dtype or tensor.dtype, copy=True)
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Take over a tensor on the device, and return it or its offloaded copy."""
@@ -113,7 +118,7 @@ class HostStore(Store):
         self._buffers = itertools.cycle([_Buffer(row, self._mark()) for row in memory])
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> Tensor:
-        if torch.Size(shape).numel() < SMALLEST_OFFLOADED or dtype.itemsize > 4:
+        if not _is_worth_offloading(shape, dtype):
             return super().empty(shape, dtype)
         tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=bool(self._streams))
         self._written[tensor.untyped_storage()] = None
@@ -123,7 +128,11 @@ class HostStore(Store):
         return tensor is not None and tensor.untyped_storage() in self._written
 
     def keep(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.numel() < SMALLEST_OFFLOADED else self.copy_of(tensor)
+        stays = self.is_offloaded(tensor) or not _is_worth_offloading(tensor.shape, tensor.dtype)
+        return tensor if stays else self.copy_of(tensor)
+
+    def copy_of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.copy(self.empty(tensor.shape, dtype or tensor.dtype), tensor)
 
     def wait(self) -> None:
         for stream in self._streams:
@@ -161,3 +170,56 @@ class HostStore(Store):
                 if index >= unchanged:
                     buffer.free = self._transfer(self._downloads, parts[index], tiles[index], computed)
                     self._written[storages[index]] = buffer.free
+
+
+class StoredResiduals:
+    """Keeps an engine's residuals in a store, except while the engine computes.
+
+    A transaction holds on to the tensors on the device, so they stay the same objects and only lose their memory.
+    """
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self._engine = engine
+        self._store = store
+        self._on_device = {group: group.residual for group in engine.compressed if group.residual is not None}
+        self._earlier: dict[str, Tensor] = {}
+        """Inside `on_device`: the offloaded residuals, which stay as they were."""
+        self._offload()
+
+    def _offload(self) -> None:
+        kept = {group: self._store.keep(flat) for group, flat in self._on_device.items()}
+        self._on_device = {group: flat for group, flat in self._on_device.items() if kept[group] is not flat}
+        self._engine.swap_residuals({group: kept[group] for group in self._on_device})
+        for flat in self._on_device.values():
+            _resize(flat, 0)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        for group in self._engine.owned:
+            if group.loaded is not None:
+                self._store.wait()
+                group.merge_loaded()
+        self._earlier = {name: view for group in self._on_device for name, view in group.residuals.items()}
+        for owner, flat in self._on_device.items():
+            assert owner.residual is not None
+            _resize(flat, flat.nbytes)
+            self._store.copy(flat, owner.residual)
+        self._engine.swap_residuals(self._on_device)
+        try:
+            yield
+        finally:
+            self._earlier = {}
+            self._offload()
+
+    def backup(self) -> Snapshot:
+        """Inside `on_device`, before the engine computes: its state. An offloaded residual needs no copy."""
+        state = self._engine.state()
+        for name, kinds in state.items():
+            for kind, tensor in kinds.items():
+                kinds[kind] = self._earlier[name] if kind == "residual" and name in self._earlier else tensor.clone()
+        return Snapshot(self._engine.steps.clone(), state)
+
+
+def _resize(tensor: Tensor, nbytes: int) -> None:
+    if tensor.untyped_storage().resizable():  # On a CPU it is not, once NumPy has seen it.
+        tensor.untyped_storage().resize_(nbytes)

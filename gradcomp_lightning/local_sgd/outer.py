@@ -1,6 +1,7 @@
 """The outer optimizer: how the ranks' pseudo-gradients become a step of the global weights."""
 
-from typing import ClassVar
+import functools
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.fingerprints import sample
 from gradcomp_lightning.ops import primitives
+from gradcomp_lightning.ops.tiles import tile_size
 from gradcomp_lightning.ops.whitening import is_matrix, whiten_spectra
 from gradcomp_lightning.settings import choose
 
@@ -61,7 +63,7 @@ class OuterOptimizer:
     rank_state: tuple[str, ...] = ()
     """The kinds of state that differ by rank."""
     output_layer: Tensor | None = None
-    """The global weights of the model's last matrix. It is set before `init_state`."""
+    """In `init_state`: the global weights of the model's last matrix, if they are among its arguments."""
     ranks = 1
     """How many ranks take part in a round."""
     shares: Tensor | None = None
@@ -76,6 +78,12 @@ class OuterOptimizer:
 
     def __init__(self, config: CompressionConfig) -> None:
         self.config = config
+
+    @property
+    def residual_dtype(self) -> Literal["auto", "float32", "bfloat16"]:
+        """The config's. Where the local weights hold the residual in full, "auto" keeps our copy of it in bf16."""
+        halves = self.config.residual_dtype == "auto" and self.keeps_residual_local
+        return "bfloat16" if halves else self.config.residual_dtype
 
     @staticmethod
     def from_config(config: CompressionConfig) -> "OuterOptimizer":
@@ -247,11 +255,13 @@ class AdaptiveOuter(OuterOptimizer, name="adaptive"):
         for index, cosine in cosines.items():
             pseudo_grad, first_pace, trust = pseudo_grads[index], state["first_pace"][index], state["trust"][index]
             # The size of the entries that move, per unit of learning rate. The whitened norm allows for a low rank.
-            pace = pseudo_grad.norm() * longer.get(index, pseudo_grad).norm() / pseudo_grad.abs().sum() / rates[index]
+            magnitude = functools.reduce(torch.add, (tile.abs().sum() for tile in _tiles(pseudo_grad)))
+            pace = pseudo_grad.norm() * longer.get(index, pseudo_grad).norm() / magnitude / rates[index]
             first_pace.copy_(torch.where(first_pace > 0, first_pace, pace.nan_to_num(0, 0)))
             trust.copy_(torch.minimum(_ramp(cosine, *_COSINES), _ramp(pace / first_pace, *_PACES)))
             if index in longer:
-                longer[index].sub_(pseudo_grad).mul_(pseudo_grad.sign().abs_().mul_(trust))
+                for extension, tile in zip(_tiles(longer[index]), _tiles(pseudo_grad), strict=True):
+                    extension.sub_(tile).mul_(tile.sign().abs_().mul_(trust))
         return longer
 
     def before_compression(self, pseudo_grads: list[Tensor], state: OuterState) -> tuple[list[Tensor], Tensor | None]:
@@ -280,6 +290,11 @@ class AdaptiveOuter(OuterOptimizer, name="adaptive"):
         """Of Muon's residual, more ranks keep less, since the code's errors cancel in their mean."""
         dropped = [max(_DROPPED, 1 - 1 / self.ranks) if flag else _DROPPED for flag in state["orthogonalized"]]
         return {index: 1 - dropped[index] * state["trust"][index] for index in self._hidden(state)}
+
+
+def _tiles(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Views whose temporaries are small."""
+    return tensor.view(-1).split(tile_size(tensor.device))
 
 
 def _ramp(value: Tensor, zero: float, one: float) -> Tensor:

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,263 +19,26 @@ from gradcomp_lightning.comm.averager import Averager
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.comm.topology import exchange_over, widen
 from gradcomp_lightning.config import CompressionConfig
-from gradcomp_lightning.engine import Engine, Exchange, TensorInfo, Transaction
-from gradcomp_lightning.engine.device import HostCopy
-from gradcomp_lightning.engine.group import Scratch
-from gradcomp_lightning.engine.masks import GradientMasks
-from gradcomp_lightning.engine.state import State
-from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
+from gradcomp_lightning.engine import Engine, Exchange, TensorInfo
 from gradcomp_lightning.local_sgd.damping import MomentumDamper
-from gradcomp_lightning.local_sgd.global_model import GlobalModel, History, SavedWeights
+from gradcomp_lightning.local_sgd.fragment import Fragment
+from gradcomp_lightning.local_sgd.global_model import GlobalModel
 from gradcomp_lightning.local_sgd.inner import Copies, InnerOptimizers
+from gradcomp_lightning.local_sgd.offload import HostStore, Store
 from gradcomp_lightning.local_sgd.outer import OuterOptimizer
 from gradcomp_lightning.local_sgd.probe import UpdateProbe
 from gradcomp_lightning.local_sgd.writes import Write
-from gradcomp_lightning.methods import CompressionMethod, NoCompression, Quantization
-from gradcomp_lightning.ops import primitives
-from gradcomp_lightning.ops.whitening import is_matrix
-from gradcomp_lightning.torch_compat import local_shard
+from gradcomp_lightning.torch_compat import local_data
 
+_T = TypeVar("_T")
 _MOST_FRAGMENTS = 6
 _LONGEST_DELAY = 4
 # Each batch that is under way takes a communicator, and NCCL's hold device memory.
 MOST_BATCHES = 3
 # The local steps after which the probe tests a loop in which we know of no optimizer.
 _LOOP_PROBES = (1, 2)
-# A pseudo-gradient that weight decay explains up to this share of the weight is rounding.
-_DECAY_ROUNDING = 2**-19
-# The code of the last round. It has a level for zero.
-_FINE = Quantization(bits=4)
-
-
-class Fragment:
-    """A part of the model whose pseudo-gradients travel together."""
-
-    def __init__(self, engine: Engine, model: GlobalModel, outer: OuterOptimizer) -> None:
-        self.engine = engine
-        self.names = list(engine.infos)
-        self._model = model
-        self._outer = outer
-        self._global = [model.weights[name] for name in self.names]
-        self._histories = [model.histories[name] for name in self.names]
-        self._masks = GradientMasks(engine, examine_all=self._outer.fills_zeros)
-        self.outer_state = outer.init_state(self._global)
-        self.pseudo_grads: list[Tensor] = []
-        """The global weights minus the local ones, from `start_sync` until `finish_sync`. Otherwise it is empty."""
-        self._transaction: Transaction | None = None
-        self._means: list[Tensor] = []
-        self._shares: Sequence[float] | None = None
-        self._replaced: HostCopy | None = None
-        """From the last sync: for each parameter, whether any rank has replaced its global weights."""
-
-    def start_sync(self, shares: Sequence[float] | None = None) -> None:
-        """`shares` are the ranks' weights in the mean, if those are not equal. A rank with none sends zeros."""
-        self._shares, rounded = shares, list(map(self._model.rounded, self.names))
-        local = list(map(self._model.local, self.names)) if self._scale else rounded
-        self.pseudo_grads = list(torch._foreach_sub(rounded, local))
-        rates = [history.rates for history in self._histories]
-        for history in self._histories:
-            history.sent_decay, history.decay, history.rates, history.cancelled = history.decay, 1.0, 0.0, False
-        learnt = self._learnt()
-        for index, extension in self._outer.extend(learnt, rates, self.outer_state).items():
-            self.pseudo_grads[index].add_(extension)
-            self._model.correct(self.names[index], extension.neg_())
-        del learnt
-        self._send()
-
-    @property
-    def _scale(self) -> float:
-        return 1.0 if self._shares is None else self._shares[self.engine.exchange.rank] * len(self._shares)
-
-    def _learnt(self) -> list[Tensor]:
-        """The pseudo-gradients without weight decay, and without a residual that the engine adds by itself."""
-        residuals = self.engine.whole_residuals() if self._outer.keeps_residual_local else {}
-        pairs = zip(self.names, self.pseudo_grads, strict=True)
-        changes = [pseudo_grad - residuals[name] if name in residuals else pseudo_grad for name, pseudo_grad in pairs]
-        return list(map(_without_decay, changes, self._global, self._histories))
-
-    def _send(self) -> Transaction:
-        """Put the pseudo-gradients on the link, unless they are. After a resume or an abort they go again."""
-        if self._transaction is None:
-            learnt = self._learnt()
-            replaced = [history.replaced and not history.cancelled for history in self._histories]
-            shards = {name: local_shard(self._model.parameters[name]) for name in self.names}
-            self._masks.examine(shards, itertools.compress(self.names, replaced))
-            self._masks.observe(dict(zip(self.names, learnt, strict=True)))
-            self._means, extra = self._outer.before_compression(learnt, self.outer_state)
-            if self._scale != 1:
-                torch._foreach_mul_(self._means, self._scale)
-            parts = {"report": self._report(replaced), "outer": extra, "masks": self._masks.report_small()}
-            self._transaction = Transaction(self.engine, backup=True)
-            self._transaction.submit(dict(zip(self.names, self._means, strict=True)))
-            self._transaction.start_status_gather({key: part for key, part in parts.items() if part is not None})
-        return self._transaction
-
-    def _report(self, replaced: list[bool]) -> Tensor:
-        """Bytes for each parameter: its weight decay, whether it has moved and was replaced, and its mask's news."""
-        device = self.engine.device
-        decays = torch.tensor([1 - history.sent_decay for history in self._histories], device="cpu")
-        flags = [
-            primitives.norms(self.pseudo_grads) != 0,
-            torch.tensor(replaced, device="cpu").to(device, non_blocking=True),
-        ]
-        decay_bytes = decays.bfloat16().view(torch.uint8).to(device, non_blocking=True)
-        return torch.cat([decay_bytes, pack_flags(torch.cat(flags)), self._masks.report()])
-
-    def is_due(self, age: int, delay: int) -> bool:
-        """Whether it has a sync under way that must finish now."""
-        return bool(self.pseudo_grads) and not 0 < age < delay
-
-    def advance_sync(self, age: int, delay: int) -> None:
-        """The hops of a transfer get equal shares of the delay. Until they have been counted, each gets a step."""
-        if self.pseudo_grads:
-            transaction, hops = self._send(), self.engine.hops or delay
-            if age * hops // delay > (age - 1) * hops // delay:
-                transaction.advance()
-
-    def finish_sync(self) -> None:
-        """Take the outer step, and work out the corrections that put the local weights on top of the global ones.
-
-        What this rank has learnt since `start_sync` stays.
-        """
-        if not self.pseudo_grads:
-            return
-        transaction = self._send()
-        transaction.finish()
-        assert transaction.overflow is not None
-        count, updates = len(self.names), self._means
-        decays, flags, mask_reports = transaction.extras["report"].tensor_split(
-            [2 * count, 2 * count + (count + 3) // 4], 1
-        )
-        moved, replaced = unpack_flags(flags.contiguous(), 2 * count).any(0).view(2, count)
-        self._replaced = HostCopy(replaced)
-
-        means = dict(zip(self.names, updates, strict=True))
-        self._masks.apply(means, mask_reports, transaction.overflow, transaction.extras.get("masks"))
-        self._outer.shares = None if self._shares is None else torch.tensor(self._shares, device=self.engine.device)
-        self._outer.step(updates, transaction.extras.get("outer"), self.outer_state)
-        for index, share in self._outer.residual_shares(self.outer_state).items():
-            if self.names[index] in self.engine.residuals:
-                self.engine.residuals[self.names[index]].mul_(share)
-        torch._foreach_mul_(updates, moved.to(updates[0].dtype).unbind())
-        if self._outer.leaves_out_decay:
-            mean_decays = self._outer.mean(decays.flatten().clone().view(torch.bfloat16).view(-1, count).float())
-            for update, weight, decay in zip(updates, self._global, mean_decays, strict=True):
-                update.addcmul_(weight, decay)
-        self._apply(updates)
-        self.pseudo_grads, self._transaction, self._means = [], None, []
-
-    def _apply(self, updates: list[Tensor]) -> None:
-        residuals = self.engine.whole_residuals() if self._outer.keeps_residual_local else {}
-        for name, weight, update, correction in zip(self.names, self._global, updates, self.pseudo_grads, strict=True):
-            if self._model.histories[name].cancelled:
-                self.forget(name)
-                continue
-            dtype = self._model.parameters[name].dtype
-            if dtype != weight.dtype:  # The local weights follow the global ones as they are rounded.
-                correction.add_(update).sub_(weight.to(dtype)).add_((weight - update).to(dtype))
-            weight.sub_(update)
-            correction.sub_(update)
-            if name in residuals:
-                correction.sub_(residuals[name])
-            self._model.correct(name, correction)
-
-    def for_last_round(self) -> "Fragment":
-        """The fragment that ends a round for good. If the local weights hold the residual, it sends that finely."""
-        if not self._outer.keeps_residual_local:
-            return self
-        for residual in self.engine.residuals.values():
-            residual.zero_()
-        config = self.engine.config
-        overrides = {pattern: _at_least_fine(method) for pattern, method in dict(config.overrides).items()}
-        fine = dataclasses.replace(
-            config, method=_at_least_fine(config.method), overrides=overrides, error_feedback=False
-        )
-        infos = list(self.engine.infos.values())
-        engine = Engine(infos, fine, self.engine.device, self.engine.exchange, scratch=self.engine.scratch)
-        averaging = OuterOptimizer(fine)
-        averaging.leaves_out_decay, averaging.fills_zeros = self._outer.leaves_out_decay, False
-        return Fragment(engine, self._model, averaging)
-
-    def take_replaced(self) -> list[str]:
-        """The parameters that some rank has replaced. It is read a step after the sync, so the host need not wait."""
-        flags, self._replaced = self._replaced, None
-        return list(itertools.compress(self.names, flags.get())) if flags else []
-
-    def note_orthogonalized(self, name: str) -> None:
-        self._outer.note_orthogonalized(self.names.index(name), self.outer_state)
-
-    def forget(self, name: str) -> None:
-        """Drop the residual and the outer optimizer's state of a parameter that has been replaced."""
-        index = self.names.index(name)
-        if name in self.engine.residuals:
-            self.engine.residuals[name].zero_()
-        for kind, (fresh,) in self._outer.init_state([self._global[index]]).items():
-            self.outer_state[kind][index].copy_(fresh)
-
-    def cancel_sync(self) -> None:
-        """Drop the pseudo-gradients. The transfer still ends, so that the ranks' collectives pair up."""
-        if self._transaction is not None:
-            self._transaction.finish()
-        self.pseudo_grads, self._transaction, self._means, self._replaced = [], None, [], None
-
-    def rebind(self, exchange: Exchange) -> None:
-        if self._transaction is not None:
-            self._transaction.abort()
-        self._transaction, self._means = None, []
-        self.engine.rebind(exchange)
-
-    def start_over(self, rounds: int) -> None:
-        """After `rebind`: drop the pseudo-gradients, and all state that a rank which has just come could not have."""
-        if self.pseudo_grads:
-            for history in self._histories:
-                history.decay *= history.sent_decay
-        self.cancel_sync()
-        residuals = {name: residual.clone() for name, residual in self.engine.residuals.items()}
-        self.engine.reset()
-        self.engine.set_steps(rounds)
-        for name, residual in residuals.items():
-            self.engine.residuals[name].copy_(residual)
-        self._masks = GradientMasks(self.engine, examine_all=self._outer.fills_zeros)
-
-    def save_into(self, tensors: State, weights: State) -> None:
-        """Add to the engine's saved `tensors` and the model's saved `weights`. The pseudo-gradient is "sent".
-
-        "due" tells whether the ranks compare the global weights in the next step.
-        """
-        self._masks.save_into(tensors)
-        replaced = self._replaced.tensor().unbind() if self._replaced else ()
-        for kind, values in {"sent": self.pseudo_grads, "due": replaced, **self.outer_state}.items():
-            for name, value in zip(self.names, values, strict=False):
-                weights[name][kind] = value
-
-    def load_from(self, tensors: State, weights: SavedWeights, same_schedule: bool) -> None:
-        self._masks = GradientMasks(self.engine, examine_all=self._outer.fills_zeros)
-        self._masks.load_from(tensors)
-        saved = [weights.get(name, {}) for name in self.names]
-        self.outer_state = self._outer.init_state(self._global)
-        for kind, values in self.outer_state.items():
-            for value, kinds in zip(values, saved, strict=True):
-                if kind in kinds and kinds[kind].shape == value.shape:
-                    value.copy_(kinds[kind])
-        self._replaced = HostCopy(torch.tensor([bool(kinds.get("due")) for kinds in saved], device="cpu"))
-        # On another schedule nothing is lost either: the change is still part of the local weights.
-        shapes = [kinds["sent"].shape for kinds in saved if "sent" in kinds]
-        if same_schedule and shapes == [weight.shape for weight in self._global]:
-            self.pseudo_grads = [kinds["sent"].to(self.engine.device, copy=True) for kinds in saved]
-
-
-def _at_least_fine(method: CompressionMethod) -> CompressionMethod:
-    is_finer = isinstance(method, NoCompression) or (isinstance(method, Quantization) and method.bits > _FINE.bits)
-    return method if is_finer else _FINE
-
-
-def _without_decay(pseudo_grad: Tensor, weight: Tensor, history: History) -> Tensor:
-    """Weight decay travels as one number, so that it is neither compressed nor lengthened by the outer step."""
-    if history.sent_decay == 1:
-        return pseudo_grad
-    learnt = pseudo_grad.sub(weight, alpha=1 - history.sent_decay)
-    return learnt.mul_(learnt.abs().gt_(weight.abs().mul_(_DECAY_ROUNDING)))  # A mask of bools is slower on a CPU.
+# A fragment is worked on in pieces of this share of the model, or of this many entries if that is more.
+_PIECES, _SMALLEST_PIECE = 48, 2**23
 
 
 def shortest_delay(period: int) -> int:
@@ -301,6 +65,24 @@ def split_into_fragments(infos: list[TensorInfo], parts: int) -> list[list[Tenso
     return [run for run in runs if run]
 
 
+def piece_entries(model_entries: int) -> int:
+    """The most entries that are worked on together, unless one tensor has more."""
+    return max(model_entries // _PIECES, _SMALLEST_PIECE)
+
+
+def consecutive_runs(items: Sequence[_T], sizes: Sequence[int], most: float) -> list[list[_T]]:
+    """Runs whose sizes add up to at most `most`, or that are one larger item."""
+    runs: list[list[_T]] = []
+    filled = 0
+    for item, size in zip(items, sizes, strict=True):
+        if not runs or filled + size > most:
+            runs.append([])
+            filled = 0
+        runs[-1].append(item)
+        filled += size
+    return runs
+
+
 class Rounds(Averager):
     """The schedule of the fragments. Its driver calls `step` at the end of each backward pass.
 
@@ -320,29 +102,34 @@ class Rounds(Averager):
         super().__init__(parameters, link, config)
         period = config.local_steps
         self._outer = outer = OuterOptimizer.from_config(config)
-        self.model = GlobalModel(module, parameters, link, period)
+        entries = sum(local_data(parameter).numel() for parameter in parameters.values())
+        store = HostStore(link.device, entries) if config.offload else Store(link.device)
+        self.model = GlobalModel(module, parameters, link, period, store)
         self._inner = InnerOptimizers(parameters)
         self._damper = MomentumDamper(parameters.values())
         self._probe = UpdateProbe(self._inner, seed=link.rank)
         self._ran_forward = False
         """False in a pass that a rank only stands in for, having run out of inputs."""
-        # By whole shapes, so that the fragments and the output layer are the same however the model is sharded.
+        # By whole shapes, so that the fragments are the same however the model is sharded.
         weights = self.model.weights
         infos = [TensorInfo(name, tuple(parameters[name].shape), weight.dtype) for name, weight in weights.items()]
         whole_model = any(config.method_for(name).whole_model for name in parameters)
         runs = split_into_fragments(infos, 1 if whole_model else fragment_count(period))
-        without_warmup, scratch = dataclasses.replace(config, warmup_steps=0), Scratch(link.device)
-        outer.output_layer = next((weights[name] for name in reversed(weights) if is_matrix(parameters[name])), None)
+        most = math.inf if whole_model else piece_entries(sum(math.prod(info.shape) for info in infos))
+        of_engines = dataclasses.replace(config, warmup_steps=0, residual_dtype=outer.residual_dtype)
         outer.ranks = link.size
-        self.fragments = []
-        for run in runs:
-            exchange = self._exchange_for(info.name for info in run)
-            own = [info._replace(shape=tuple(weights[info.name].shape)) for info in run]
-            engine = Engine(own, without_warmup, link.device, exchange, scratch=scratch, max_decay=outer.max_decay)
-            self.fragments.append(Fragment(engine, self.model, outer))
+        self.fragments: list[Fragment] = []
+        """A large fragment is several of these, which start together."""
+        self._phases: list[int] = []
+        """The step of a round at which each starts its sync."""
+        for index, run in enumerate(runs):
+            for piece in consecutive_runs(run, [math.prod(info.shape) for info in run], most):
+                own = [info._replace(shape=tuple(weights[info.name].shape)) for info in piece]
+                exchange = self._exchange_for(info.name for info in piece)
+                engine = Engine(own, of_engines, link.device, exchange, max_decay=outer.max_decay)
+                self.fragments.append(Fragment(engine, self.model, outer))
+                self._phases.append((index + 1) * period // len(runs) % period)
         self._fragment_of = {name: fragment for fragment in self.fragments for name in fragment.names}
-        self._phases = [(index + 1) * period // len(runs) % period for index in range(len(runs))]
-        """The step of a round at which each fragment starts its sync."""
         self._steps = 0
 
     def _exchange_for(self, names: Iterable[str]) -> Exchange:
@@ -438,7 +225,8 @@ class Rounds(Averager):
     def _send_batch(self) -> None:
         """All that this step has queued leaves in one collective. If a hop takes several steps, batches overlap."""
         if hops := max(engine.hops for engine in self.engines):
-            batches = min(math.ceil(self.delay // hops * len(self.fragments) / self.config.local_steps), MOST_BATCHES)
+            starts = len(set(self._phases))
+            batches = min(math.ceil(self.delay // hops * starts / self.config.local_steps), MOST_BATCHES)
             if batches > len(self.link.slow_part.outbox.groups):
                 widen(self.link, batches)
         self.link.flush()

@@ -36,6 +36,7 @@ class ModelView:
         shared: For some of its parameters and buffers, returns what to show in place of those that differ.
         before_load: Hears of the parameters and buffers that `load_state_dict` is about to write.
         on_write: Hears of those that it has written, or an `editing` block, or the user through a state dict.
+        exports_to_host: Whether a state dict may hold host tensors, so that it takes no memory on the device.
     """
 
     def __init__(
@@ -44,11 +45,13 @@ class ModelView:
         shared: Callable[[Collection[Tensor]], Mapping[Tensor, Tensor]],
         before_load: Callable[[list[Tensor]], None],
         on_write: Callable[[list[Tensor]], None],
+        exports_to_host: bool,
     ) -> None:
         self._module = module
         self._shared = shared
         self._on_load = before_load
         self._on_write = on_write
+        self._exports_to_host = exports_to_host
         self._exported: dict[Tensor, tuple[Tensor, int]] = {}
         """What the latest state dicts hold in place of each tensor, with its version."""
         self._hidden: dict[Tensor, Tensor] = {}
@@ -141,7 +144,9 @@ class ModelView:
         shared = self._shared(tensors.values())
         for key, tensor in tensors.items():
             if tensor in shared:
-                state[key] = sharded_like(shared[tensor].to(local_data(tensor)), tensor)
+                value = shared[tensor]
+                device = value.device if self._exports_to_host and not is_dtensor(tensor) else tensor.device
+                state[key] = sharded_like(value.to(device, tensor.dtype), tensor)
                 self._exported[tensor] = state[key], version_of(state[key])
 
     def collect_edits(self, tensors: Collection[Tensor] | None = None) -> None:

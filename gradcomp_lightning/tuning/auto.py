@@ -21,6 +21,7 @@ from gradcomp_lightning.spec import describe
 from gradcomp_lightning.torch_compat import collectives_so_far, local_shard
 from gradcomp_lightning.tuning.cost_model import (
     AUTO_CHOICES,
+    CODEC_SHARE,
     Cost,
     Job,
     best_overlap,
@@ -30,11 +31,10 @@ from gradcomp_lightning.tuning.cost_model import (
     step_seconds,
 )
 from gradcomp_lightning.tuning.measure import StepTimer, Timing
+from gradcomp_lightning.tuning.memory import lacks_room
 
 # The backward passes, counted from the tuner's creation, over which "auto" and the report on the gain measure.
 _CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
-# The default's arithmetic against a step's computing, where it has not been timed.
-_CODEC_SHARE = 0.1
 # The log names a rank with less than this share of the fastest one's speed, beyond so many seconds of noise.
 _SLOW, _NOISE = 0.75, 0.01
 
@@ -179,9 +179,7 @@ class AutoTuner:
     def _choose(self, timing: Timing, averager: Averager) -> CompressionConfig:
         config = averager.config
         fault = self._probe.fault or (None if self._seen_update else "no torch optimizer has updated the model yet")
-        unfit = any(self._link.all_gather_flag(fault is not None))
-        if self._shards:
-            unfit = any(self._shards.all_gather_flag(unfit))
+        unfit = self._on_any_rank(fault is not None)
         job, costs = timing.job, self._costs(timing, averager)
         name, speed_up = best_preset(job, {n: cost for n, cost in costs.items() if not (unfit and cost.period > 1)})
         index, overlap = self._as_on_first_shard(
@@ -197,15 +195,22 @@ class AutoTuner:
         self.predicted_step_seconds = step_seconds(job, cost)
         if cost.period > 1:
             delay = overlap
+            if self._on_any_rank(lacks_room(self._with(name, config), config, self._infos, self._link)):
+                config = dataclasses.replace(config, offload=True)
+                reason += " Its state goes to host memory, since a GPU lacks the room."
         elif overlap:
             self._link.stages = overlap
         needs_delay = delay != shortest_delay(cost.period)
         return self._adopt(name, f"{_describe(timing)} {reason}", config, delay if needs_delay else None)
 
+    def _on_any_rank(self, flag: bool) -> bool:
+        flag = any(self._link.all_gather_flag(flag))
+        return any(self._shards.all_gather_flag(flag)) if self._shards else flag
+
     def _costs(self, timing: Timing, averager: Averager) -> dict[str, Cost]:
         """The default's is measured if it has just run. What the link does not explain of its time is its codec."""
         job, config, (engine,) = timing.job, averager.config, averager.engines
-        costs, codec = {"none": Cost()}, _CODEC_SHARE * job.compute
+        costs, codec = {"none": Cost()}, CODEC_SHARE * job.compute
         if engine.compressed and not config.warmup_steps and config.method == resolve_config("default").method:
             timed = Cost(timing.saving, timing.codec, engine.hops, overlap=len(engine.compressed))
             codec = timing.codec + max(job.compute + timing.sync - step_seconds(job, timed), 0)

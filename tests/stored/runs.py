@@ -270,7 +270,13 @@ def configs():
             TopK(k=0.1), warmup_steps=1, seed=5, overrides=overrides, residual_dtype="bf16"
         ),
         "local_steps": CompressionConfig(
-            "signsgd", local_steps=6, outer_lr=2.5, outer_momentum=0.5, outer_flatten=True, overrides={"*.bias": "none"}
+            "signsgd",
+            local_steps=6,
+            outer_lr=2.5,
+            outer_momentum=0.5,
+            outer_flatten=True,
+            overrides={"*.bias": "none"},
+            residual_dtype="float32",
         ),
         "processing": GradientProcessingConfig.from_dict(EVERY_STAGE),
     }

@@ -1,6 +1,7 @@
 import re
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine.group import TensorInfo
-from gradcomp_lightning.tuning import measure
+from gradcomp_lightning.tuning import auto, measure
 from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Job, best_preset, codec_seconds, estimate_cost
 from tests.models import mlp, train, weights_of, wrap
 from tests.ranks import assert_identical, link_of, on_ranks, through_file
@@ -72,6 +73,17 @@ def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
+
+
+@pytest.mark.parametrize("full_ranks", [[], [1]])
+def test_auto_offloads_on_all_ranks_if_one_lacks_room(full_ranks):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "auto")
+        with link_of(0.01), mock.patch.object(auto, "lacks_room", lambda *_: rank in full_ranks):
+            train(ddp, optimizer, rank, range(20))
+        return sync.config.local_steps > 1, sync.config.offload
+
+    assert on_ranks(run) == [(True, bool(full_ranks))] * 2
 
 
 def test_a_single_rank_chooses_no_compression_whatever_the_outer_step():
