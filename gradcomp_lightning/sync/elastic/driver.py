@@ -273,7 +273,7 @@ class ElasticSync(Sync):
             ValueError: It was written by a newer release.
         """
         check_version(state)
-        steps = [state.get("local", {}).get("steps", 0), *(e["steps"] for e in state.get("tensors", {}).values())]
+        steps = [entry.get("steps", 0) for entry in (state.get("local", {}), *state.get("tensors", {}).values())]
         saved = state.get("elastic", {"version": 1, "steps": max(steps), "run": _OTHER_RUN * any(steps)})
         require_version("This state of elastic training", saved.get("version"), _STATE_VERSION)
         if self._session is None:

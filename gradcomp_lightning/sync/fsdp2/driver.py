@@ -205,6 +205,7 @@ class HybridSync(Sync):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state)
+        reshard(self._module)
         self._follow_replaced_parameters()
         state, note = Sharding(self._parameters).take(state)
         if note:
