@@ -166,10 +166,15 @@ def schedulers_inside(scheduler: object) -> list[Any]:
     return scheduler._schedulers if isinstance(scheduler, SequentialLR) else []
 
 
+def collectives_in(group: Any) -> int:
+    """How many collectives this rank has started in a process group."""
+    return group._get_sequence_number_for_group()
+
+
 def collectives_so_far(but: dist.ProcessGroup | None = None) -> int:
     """How many collectives this rank has started, in all process groups `but` one."""
     groups: Any = dist.distributed_c10d._world.pg_names
-    return sum(group._get_sequence_number_for_group() for group in groups if group is not but)
+    return sum(collectives_in(group) for group in groups if group is not but)
 
 
 def process_group_count() -> int:

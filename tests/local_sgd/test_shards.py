@@ -1,11 +1,12 @@
 """Local steps and "auto" under FSDP2, on two replicas of two shards."""
 
 import time
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcomp_lightning import register_compression
@@ -77,6 +78,28 @@ def test_evaluation_shows_the_global_model_and_leaves_no_trace(options):
         assert_identical(whole(dict(model.named_parameters())), whole(dict(quiet.named_parameters())))
         others[1].synchronize()
         assert_identical(whole(quiet.state_dict()), consolidated)
+
+    on_ranks(run, 4)
+
+
+def test_a_registered_method_such_as_generate_shows_the_global_model_too():
+    def run(rank):
+        model, optimizer, _ = sharded("slow-link")
+        model.generate = types.MethodType(lambda self, tokens: self(tokens), model)
+        register_fsdp_forward_method(model, "generate")
+        train(model, optimizer, range(8))
+        (plain := Awkward()).load_state_dict(whole(model.state_dict()))
+        with torch.no_grad():
+            assert_identical(model.eval().generate(tokens_at(99, [0])), plain(tokens_at(99, [0])))
+
+    on_ranks(run, 4)
+
+
+def test_an_optimizer_that_divides_its_work_between_the_replicas_is_refused():
+    def run(rank):
+        model, _, _ = sharded("slow-link")
+        with pytest.raises(ValueError, match="Muon communicates between the replicas"):
+            train(model, torch.optim.Muon([model.block[0].weight]), [0])
 
     on_ranks(run, 4)
 

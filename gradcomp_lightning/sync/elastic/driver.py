@@ -23,8 +23,7 @@ from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.elastic.progress import Progress
 from gradcomp_lightning.sync.elastic.session import Session
-from gradcomp_lightning.sync.fsdp2.internals import is_sharded
-from gradcomp_lightning.sync.fsdp2.roots import reshard, roots_of
+from gradcomp_lightning.sync.fsdp2.internals import is_sharded, reshard, roots_of
 from gradcomp_lightning.torch_compat import (
     is_dtensor,
     local_shard,
@@ -92,7 +91,7 @@ class ElasticSync(Sync):
         assert config.coordinator is not None
         ddp = uncompiled(model) if isinstance(uncompiled(model), DistributedDataParallel) else None
         module = uncompiled(ddp.module if ddp else model)
-        self._roots = list(roots_of(module)) if is_sharded(module) else []
+        self._roots = roots_of(module)
         self._reshard(module)
         _check_parallelism(module, ddp, bool(self._roots))
         trained = {plain_name(name): p for name, p in module.named_parameters() if p.requires_grad}

@@ -22,10 +22,9 @@ from gradcomp_lightning.sync.base import Sync, before_forward
 from gradcomp_lightning.sync.consistency import check_agreement
 from gradcomp_lightning.sync.every_step import GradientAverager
 from gradcomp_lightning.sync.fsdp2.gradients import ShardedGradients
-from gradcomp_lightning.sync.fsdp2.internals import ShardedModel
-from gradcomp_lightning.sync.fsdp2.roots import reshard, roots_of
+from gradcomp_lightning.sync.fsdp2.internals import ShardedModel, reshard, roots_of
 from gradcomp_lightning.sync.sharding import Sharding
-from gradcomp_lightning.torch_compat import local_data, to_front
+from gradcomp_lightning.torch_compat import collectives_in, local_data, to_front
 from gradcomp_lightning.tuning.auto import AutoTuner
 
 
@@ -103,6 +102,8 @@ class HybridSync(Sync):
                 reserve_groups(link, MOST_BATCHES)  # Now, since the shards may come to need them at different steps.
             widen(link, 1)
         self._moments_may_be_mixed = False
+        self._before_updates: dict[Optimizer, int] = {}
+        """For each optimizer that is stepping, the count of collectives between the replicas before its update."""
         super().__init__(model, sharded.parameters, link, config, scaler)
         self._start_tuner()
         self._forward_hook = to_front(before_forward(sharded.first_module, self._before_forward))
@@ -190,8 +191,16 @@ class HybridSync(Sync):
     def _before_update(self, optimizer: Optimizer) -> None:
         super()._before_update(optimizer)
         self._tuner.before_update(optimizer)
+        self._before_updates[optimizer] = collectives_in(self.group)
 
     def _after_update(self, optimizer: Optimizer) -> None:
+        before = self._before_updates.pop(optimizer, None)
+        if self.config.local_steps > 1 and before not in (None, collectives_in(self.group)):
+            raise ValueError(
+                f"Local steps cannot train this model: {type(optimizer).__name__} communicates between the replicas in "
+                "its step, and so would mix their weights. A DTensor does that in a matrix product, as Muon's. Use an "
+                "optimizer that works entry by entry, a config with local_steps=1 such as 'default', or 'auto'."
+            )
         self._tuner.after_update(optimizer)
         super()._after_update(optimizer)
 

@@ -37,6 +37,23 @@ def is_sharded(model: object) -> bool:
     return isinstance(model, nn.Module) and bool(_fsdp_modules(model))
 
 
+def roots_of(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules that `fully_shard` was applied to."""
+    if hasattr(module, "_get_fsdp_state"):
+        return [module]
+    return [root for child in module.children() for root in roots_of(child)]
+
+
+def reshard(module: nn.Module) -> None:
+    """Drop the whole parameters that FSDP keeps, so that the next forward pass gathers the shards anew.
+
+    FSDP's own `reshard()` does nothing inside a method such as `generate`, which gathers and then calls `forward`.
+    """
+    for each in _fsdp_modules(module):
+        for group in _parameter_groups(each._get_fsdp_state()):
+            group._to_sharded()
+
+
 class ShardedModel:
     """A model that `fully_shard` has sharded on a 2-D mesh. Building this changes nothing, and refuses all others."""
 
