@@ -111,7 +111,8 @@ class HostStore(Store):
         self._written: WeakKeyDictionary[torch.UntypedStorage, Event] = WeakKeyDictionary()
         """All offloaded memory, with the end of the latest download into it."""
         self._streams = [torch.cuda.Stream(device) for _ in range(2)] if device.type == "cuda" else []
-        self._uploads, self._downloads = self._streams or (None, None)
+        self._uploads = self._streams[0] if self._streams else None
+        self._downloads = self._streams[1] if self._streams else None
         memory = torch.empty(BUFFERS, self._tile, dtype=torch.float32, device=device)
         for stream in self._streams:
             memory.record_stream(stream)
