@@ -21,30 +21,54 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.arithmetic import MODELS
 from benchmarks.recipes.language import gpt_adamw
 from gradcomp_lightning import hybrid_mesh, register_compression
+from gradcomp_lightning.comm.exchange import LinkExchange
 from gradcomp_lightning.comm.outbox import Outbox
 from gradcomp_lightning.config import resolve_config
-from gradcomp_lightning.engine import Engine, Exchange, TensorInfo
+from gradcomp_lightning.engine import Engine, Exchange, TensorInfo, Transaction
 from gradcomp_lightning.engine.owners import shard_shapes
 from gradcomp_lightning.ops import Shape
 from tests.ranks import on_ranks
+from tests.sync.test_overlap import on_meta_tensors
 
 META = torch.device("meta")
 _LAYER: list[Shape] = [(1024, 640), (256, 640), (256, 640), (640, 1024), (2048, 640), (2048, 640), (640, 2048), (640,)]
 SHAPES = MODELS | {"268M, 63% embedding": [(262144, 640), *_LAYER * 18]}
 
 
-def engines_of_a_machine(shapes: list[Shape], ranks: int, sharded: bool, divided: bool = True) -> Iterator[Engine]:
-    """The default's engine on each rank."""
+def engines_of_a_machine(
+    shapes: list[Shape],
+    ranks: int,
+    sharded: bool,
+    divided: bool = True,
+    new_exchange: Callable[[], Exchange] = Exchange,
+) -> Iterator[Engine]:
+    """The default's engine on each rank. Their collectives inside the machine move nothing."""
     for rank in range(ranks):
-        exchange = Exchange()
-        infos = [TensorInfo(str(index), shape, torch.float32, whole=shape) for index, shape in enumerate(shapes)]
+        exchange = new_exchange()
+        infos = [TensorInfo(str(index), shape, torch.float32) for index, shape in enumerate(shapes)]
         if sharded:
+            infos = [info._replace(whole=info.shape) for info in infos]
             infos = [info._replace(shape=shard_shapes(info, ranks)[rank]) for info in infos]
         if divided:
-            machine: Any = SimpleNamespace(rank=rank, size=ranks)
-            exchange.machine, exchange.holds_shards = machine, sharded
+            exchange.machine = mock.Mock(rank=rank, size=ranks, all_reduce=lambda _: torch.zeros(1))
+            exchange.holds_shards = sharded
+        else:
+            infos = [info._replace(whole=None) for info in infos]
         with mock.patch.object(torch, "randn", lambda shape, **_: torch.empty(shape, device=META)):
-            yield Engine(infos, resolve_config("default"), META, exchange)
+            engine = Engine(infos, resolve_config("default"), META, exchange)
+        yield engine
+
+
+def hidden_on_meta(shapes: list[Shape], ranks: int, sharded: bool) -> float:
+    """The share of rank 0's bytes to a second machine that have some of the backward pass to travel in."""
+    with on_meta_tensors(2) as (link, ordered):
+        engine = next(engines_of_a_machine(shapes, ranks, sharded, ranks > 1, lambda: LinkExchange(link)))
+        transaction = Transaction(engine, stages=link.stages)
+        for info in reversed(engine.infos.values()):
+            ordered.clock += 1
+            transaction.submit({info.name: torch.empty(info.shape, device=META)})
+        transaction.finish()
+    return ordered.share_older_than(0)
 
 
 def _loads(engine: Engine) -> list[int]:
@@ -59,12 +83,13 @@ def _payload(engine: Engine) -> float:
     return sum(engine.payload_bytes(name) or 0 for name in engine.infos)
 
 
-def shares(ranks: int) -> None:
+def shares(ranks: int, models: list[str]) -> None:
     """Work is the busiest rank's entries in each group, summed. It and the state are shares of the whole model's."""
-    print("| Model | Whole | DDP | Work | State | Shard by shard | FSDP2 | Work | State |\n" + "|---" * 9 + "|")
-    for name, shapes in SHAPES.items():
+    columns = "Work | State | Hidden"
+    print(f"| Model | One rank | Hidden | DDP | {columns} | Shard by shard | FSDP2 | {columns} |\n" + "|---" * 12 + "|")
+    for name, shapes in ((name, SHAPES[name]) for name in models):
         [whole], dense = engines_of_a_machine(shapes, 1, False, divided=False), 4 * sum(map(math.prod, shapes))
-        cells = [name, f"{dense / _payload(whole):.1f}x"]
+        cells = [name, f"{dense / _payload(whole):.1f}x", f"{hidden_on_meta(shapes, 1, False):.0%}"]
         for sharded in (False, True):
             engines = list(engines_of_a_machine(shapes, ranks, sharded))
             if sharded:
@@ -73,6 +98,7 @@ def shares(ranks: int) -> None:
             work = sum(map(max, zip(*map(_loads, engines), strict=True))) / sum(_loads(whole))
             cells.append(f"{dense / sum(map(_payload, engines if sharded else engines[:1])):.1f}x")
             cells += [f"{work:.0%}", f"{max(map(_state, engines)) / _state(whole):.0%}"]
+            cells.append(f"{hidden_on_meta(shapes, ranks, sharded):.0%}")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -141,12 +167,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["shares", "train"])
     parser.add_argument("--ranks", type=int, default=8, help="in a machine, for shares")
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--runs", nargs="+", default=["fsdp2/plain", "fsdp2/default", "ddp/default"])
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.what == "shares":
-        shares(options.ranks)
+        shares(options.ranks, options.models)
         return
     for driver, spec in (run.split("/") for run in options.runs):
         train(driver, spec, options.steps, options.seed)

@@ -18,6 +18,8 @@ from gradcomp_lightning.ops import Layout, Shape
 
 # A model is cut into about this many groups, so that one is on the link while the next is encoded.
 _GROUPS = 3
+# A rank's part of a sharded group is small, so a large model's groups grow for as long as there are this many.
+_SHARDED_GROUPS = 24
 # Entries per group: fewer would be all overhead; more would cost memory and overlap with backward.
 # A GPU pays for every launch, so its groups are larger.
 _SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**19, 2**22, 2**25
@@ -202,14 +204,17 @@ def plan_groups(
     routes: Mapping[str, CompressionMethod | None],
     device: torch.device,
     ranks: int,
+    shards: int = 1,
     apart: Collection[str] = (),
 ) -> list[tuple[CompressionMethod | None, list[TensorInfo]]]:
     """Groups of one method (None: dense) and one dtype, filled in the order of backward: last tensor first.
 
     They follow from the list of tensors alone, so that DDP's buckets never affect a result. The tensors named in
-    `apart` share no group with the others.
+    `apart` share no group with the others. Each rank holds one of `shards` parts of every tensor.
     """
-    capacity, largest = group_capacity(sum(math.prod(info.shape) for info in infos), device, ranks)
+    entries = sum(math.prod(info.shape) for info in infos)
+    scale = min(max(entries // (_SHARDED_GROUPS * group_capacity(entries, device, ranks)[1]), 1), shards)
+    capacity, largest = (scale * each for each in group_capacity(entries, device, ranks))
     groups: list[tuple[CompressionMethod | None, list[TensorInfo]]] = []
     filling: dict[object, tuple[list[TensorInfo], int]] = {}
     for info in reversed(infos):

@@ -16,6 +16,8 @@ from gradcomp_lightning.ops import Shape
 _EXTRA_BYTES = 0.02
 # They may cost this much more where one rank would otherwise get over its share of the whole model.
 _EXTRA_BYTES_IF_HUGE = 0.15
+# Blocks that save more than this have a lower rank than the whole would get.
+_FEWER_BYTES = 0.05
 # A smaller tensor is no burden to one rank, and is never cut.
 _LARGE_ENTRIES = 2**22
 
@@ -107,7 +109,7 @@ def pieces_of(
             for count in range(min(ranks, info.shape[0]), 1, -1):
                 pieces = _cut(info.name, info.shape, count)
                 extra = _extra_bytes(method, info.shape, tuple(piece.shape for piece in pieces), info.dtype)
-                if -_EXTRA_BYTES <= extra <= _allowance(entries, fair_share):
+                if -_FEWER_BYTES <= extra <= _allowance(entries, fair_share):
                     return pieces
         return _cut(info.name, info.shape)
 

@@ -25,19 +25,19 @@ def make_groups(
         for info in infos
         if exchange.holds_shards and gains_from_gathering(info, methods[info.name], ranks, fair_share)
     }
-    # Shards that exchange tensors must plan alike, though their own shapes may differ.
     route = functools.cache(lambda method, shape, dtype: method.for_tensor(shape, dtype))
-    planned, routes = [], {}
+    routes = {}
     for info in infos:
-        shapes = shard_shapes(info, ranks) if gathered else [info.shape]
-        shapes = [info.whole or info.shape] if info.name in gathered else shapes
-        planned.append(info._replace(shape=shapes[0]))
-        routes[info.name] = route(methods[info.name], shapes[-1], info.dtype)
+        # Shards that exchange tensors must plan alike, so all go by the shortest.
+        shard = shard_shapes(info, ranks)[-1] if gathered else info.shape
+        routes[info.name] = route(methods[info.name], info.whole if info.name in gathered else shard, info.dtype)
+    shards = ranks if exchange.holds_shards else 1
+    wholes = [info._replace(shape=info.whole or info.shape) for info in infos]
 
     by_name = {info.name: info for info in infos}
     owners = Owners(ranks, context_for(infos[0].name, config.seed).seed if infos else 0)
     groups: list[Group] = []
-    for method, plan in plan_groups(planned, routes, device, exchange.world_size, apart=gathered):
+    for method, plan in plan_groups(wholes, routes, device, exchange.world_size, shards, apart=gathered):
         members, first = [by_name[info.name] for info in plan], plan[0]
         if method is None:
             group = Group(members)
@@ -50,7 +50,6 @@ def make_groups(
                 group = (GatheredGroup if exchange.holds_shards else OwnedGroup)(members, recipe, machine, pieces)
             else:
                 group = CompressedGroup(members, recipe)
-        if gathered:
-            group.entries = sum(math.prod(info.whole or info.shape) for info in members) // ranks
+        group.entries = -(-sum(math.prod(info.shape) for info in plan) // shards)
         groups.append(group)
     return groups
