@@ -21,6 +21,7 @@ from gradcomp_lightning.needs import Need, needs_of
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
 from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, is_dtensor, local_shard
+from gradcomp_lightning.tuning.health import LostDescent
 
 _REASONS = {
     Need.WEAK_DIRECTIONS: "Muon needs the weak directions of a gradient too, so its matrices",
@@ -55,6 +56,7 @@ class GradientAverager(Averager):
         """The tensor on which a parameter's gradient hooks are. Under FSDP2 that is the gathered parameter."""
         self.engine = self._new_engine()
         self._follow_engine({})
+        self.health = LostDescent(self)
 
     @property
     def engines(self) -> list[Engine]:
@@ -122,6 +124,7 @@ class GradientAverager(Averager):
             self._applied.follow(self._least)
         self._masks.before_pass()
         self._take_in_reports()
+        self.health.begin()
         self.transaction = Transaction(self.engine, scale, stages=self.link.stages)
         if self.engine.compressing:
             self._applied.before_pass(scaled=scale is not None)
@@ -135,6 +138,7 @@ class GradientAverager(Averager):
     def submit(self, gradients: Mapping[str, Tensor], unused: Mapping[str, bool]) -> None:
         """The arguments are those of `Transaction.submit`."""
         self._gradients.update(gradients)
+        self.health.see_own(gradients)
         if self.engine.compressing:
             self._masks.observe(gradients)
             self._applied.screen(gradients, self.transaction.scale)
@@ -152,6 +156,7 @@ class GradientAverager(Averager):
             if self._shards and self._exchange.holds_shards and self.engine.divided:
                 self._shards.all_reduce(reports, "MAX")  # Shards that share the work must meet the same needs.
             self._reports = HostCopy(reports)
+        self.health.see_means(self._gradients, transaction.scale)
         self._gradients = {}
         del self.transaction
 
