@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from gradcomp_lightning.engine.device import wait_for
 from gradcomp_lightning.torch_compat import is_dtensor, local_data, sharded_like, transient, uncompiled, version_of
 
 
@@ -108,6 +109,8 @@ class ModelView:
                 else:
                     self._hidden[tensor] = tensor.data
                     tensor.data = value.to(tensor, copy=copy)
+        for device in {tensor.device for tensor in shared if is_dtensor(tensor)}:
+            wait_for(device)  # FSDP2 gathers on a stream that does not always wait for ours.
         return shared
 
     def _hide(self, module: nn.Module) -> None:
