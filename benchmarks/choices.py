@@ -7,27 +7,16 @@ part of a run. Its step time on each link is predicted by the cost model, from t
 """
 
 import argparse
-import math
 import pathlib
 
 from benchmarks.recipes import RECIPES
 from benchmarks.run import Launcher, Result, Run
 from benchmarks.suite import table
+from gradcomp_lightning.cli.trial.verdict import SHORTER, step_ratio
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, Job, best_preset, codec_seconds, step_seconds
 
 CONFIGS = [name for name in AUTO_CHOICES if name != "none"]
-SHORTER = 0.7
-FEWEST = 0.5
-"""No config is credited with a smaller share of dense's steps, since that would be a long extrapolation."""
-
-
-def step_ratio(loss: float, dense: float, shorter: float) -> float:
-    """Steps to dense's loss over dense's steps. `shorter` is dense's loss after `SHORTER` of them."""
-    per_e_fold = (shorter - dense) / -math.log(SHORTER)
-    if per_e_fold <= 0:  # More steps would not help.
-        return 1.0 if loss <= dense else math.inf
-    return max(math.exp(min((loss - dense) / per_e_fold, 10)), FEWEST)
 
 
 def compare(dense: Result, results: dict[str, Result], ratios: dict[str, float], megabits: float) -> tuple[str, dict]:

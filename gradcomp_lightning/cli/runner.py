@@ -38,7 +38,7 @@ def _after_init(module_name: str, class_name: str, action: Callable[[Any], objec
     wrapt.register_post_import_hook(patch, module_name)
 
 
-def _compress_accelerators_and_trainers() -> Callable[[], bool]:
+def compress_accelerators_and_trainers() -> Callable[[], bool]:
     """Return a function that tells whether any of them has compressed a step."""
     # The adapters' own lists, which fill as models are prepared. An adapter itself would keep its models alive.
     meter_lists: list[list[Any]] = []
@@ -54,7 +54,8 @@ def _compress_accelerators_and_trainers() -> Callable[[], bool]:
     return compressed_any_step
 
 
-def _run_as_main(script: str, is_module: bool) -> None:
+def run_as_main(script: str, is_module: bool) -> None:
+    """Do what `python script` or `python -m script` does, in this process."""
     if is_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
@@ -72,12 +73,12 @@ def main(argv: list[str]) -> None:
     sys.argv = argv[separator + 1 :]
     script = sys.argv[0]
 
-    compressed_any_step = _compress_accelerators_and_trainers()
+    compressed_any_step = compress_accelerators_and_trainers()
     for name in options.imports:
         importlib.import_module(name)
     succeeded = True
     try:
-        _run_as_main(script, options.module)
+        run_as_main(script, options.module)
     except BaseException as error:
         succeeded = isinstance(error, SystemExit) and not error.code
         raise

@@ -1,0 +1,1 @@
+"""`gradcomp try`: short runs of the user's own script, uncompressed and with each candidate config."""

@@ -1,0 +1,55 @@
+"""Keeps a trial away from experiment trackers and the Hugging Face Hub, also where a script calls them itself."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+_SWITCHES = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+_CHANGES_THE_HUB = re.compile(r"(create|upload|preupload|delete|permanently_delete|update|move|copy|batch|sync|super)_")
+
+
+def _skip_hub_call(name: str, module: ModuleType, *args: Any, **kwargs: Any) -> Any:
+    if name == "create_repo":  # Scripts take the full name from its answer.
+        repo_id = kwargs.get("repo_id") or next(each for each in args if isinstance(each, str))
+        return module.RepoUrl(f"{module.HfApi().endpoint}/{repo_id if '/' in repo_id else f'trial/{repo_id}'}")
+    return None
+
+
+def _disable_pushes(module: ModuleType) -> None:
+    for name in filter(_CHANGES_THE_HUB.match, dir(module.HfApi)):
+        skip = functools.partial(_skip_hub_call, name, module)
+        setattr(module.HfApi, name, staticmethod(skip))
+        setattr(module, name, skip)
+
+
+def _disable_wandb(init: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    return init(*args, **kwargs | {"mode": "disabled"})
+
+
+def disconnect(scratch: str) -> None:
+    """Switch the services off for this process. MLflow has no switch, and gets a database in `scratch`."""
+    database = f"sqlite:///{scratch}/mlflow.db"
+    os.environ.update(_SWITCHES, MLFLOW_TRACKING_URI=database)
+    os.environ.pop("MLFLOW_RUN_ID", None)
+    wrapt.register_post_import_hook(_disable_pushes, "huggingface_hub.hf_api")
+    wrap_on_import("wandb", "init", _disable_wandb)
+    wrap_on_import("mlflow", "set_tracking_uri", lambda set_uri, *_: set_uri(database))
+
+
+def wrap_on_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Once `module` is imported, turn calls of its `name` into `wrapper(original, instance, args, kwargs)`.
+
+    We wait for the script's own import, because scripts set variables such as HF_HOME before it.
+    """
+    wrapt.register_post_import_hook(lambda imported: wrapt.wrap_function_wrapper(imported, name, wrapper), module)
