@@ -65,7 +65,7 @@ def test_the_noise_has_the_batches_share_and_that_of_chance_in_training():
 
 
 def test_a_gain_that_may_be_chance_or_an_early_lead_is_not_recommended():
-    link, candidates = Network(2, 1100, 0), {"default": record(1.0, 30, 0.11)}
+    link, candidates = Network(2, 750, 0), {"default": record(1.0, 30, 0.11)}
     assert judge(runs_with(candidates), link).best
     for verdict in (
         judge(runs_with(candidates, rounded=record(1.08)), link),
