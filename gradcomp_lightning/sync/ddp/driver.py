@@ -245,7 +245,7 @@ class CompressionSync(Sync):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_version(state)
-        saved = {split_key(key)[0] for key in state.get("local", {}).get("weights", {})}
+        saved = dict.fromkeys(split_key(key)[0] for key in state.get("local", {}).get("weights", {}))
         if self._requested.may_take_local_steps and (unfrozen := self._unfrozen.take(saved)):
             self._parameters = self._parameters | unfrozen  # The saved run had unfrozen them.
             self._restart_averager(self.config)
