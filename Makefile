@@ -10,6 +10,8 @@ NEWEST_PYTHON ?= 3.15
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The same on every machine. `make gpu` has the tests for a GPU.
+test: export CUDA_VISIBLE_DEVICES =
 test: install
 	$(BIN)/python -m pytest -q -n 2
 
