@@ -5,7 +5,7 @@ UV ?= $(BIN)/uv
 OLDEST_PYTHON ?= $(shell sed -n 's/^requires-python = ">=\([0-9.]*\).*/\1/p' pyproject.toml)
 NEWEST_PYTHON ?= 3.15
 
-.PHONY: demo test test-oldest test-newest lint gpu install
+.PHONY: demo test test-oldest test-newest lint docs gpu install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build
 
 # On a machine with a GPU: the kernels against their twins, training through them, and the tables of times.
 gpu: install
