@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.arithmetic import MODELS
 from benchmarks.recipes.language import gpt_adamw
+from examples import gpt
 from gradcomp_lightning import hybrid_mesh, register_compression
 from gradcomp_lightning.comm.exchange import LinkExchange
 from gradcomp_lightning.comm.outbox import Outbox
@@ -136,7 +137,9 @@ def hidden_bytes(layers: Iterable[nn.Module]) -> Iterator[Callable[[], float]]:
 def train(driver: str, spec: str, steps: int, seed: int) -> None:
     recipe = dataclasses.replace(gpt_adamw(3e-3), bf16=False)
 
-    def run(rank: int) -> str:
+    held_out = gpt.sample_windows(gpt.stdlib_text()[1], 256, torch.Generator().manual_seed(7)).chunk(4)
+
+    def run(rank: int) -> tuple[float, str]:
         torch.manual_seed(seed)
         module: Any = recipe.model()
         if driver == "fsdp2":
@@ -153,14 +156,15 @@ def train(driver: str, spec: str, steps: int, seed: int) -> None:
                 optimizer.zero_grad()
                 schedule.step()
         with torch.no_grad():
-            line = f"{driver}, {spec}: loss {recipe.evaluate(module)['loss']:.4f}"
+            loss = module(held_out[rank]).item()
         if sync is None:
-            return line
+            return loss, ""
         sent = sync.meter.sent_bytes / steps
         ratio = sum(parameter.nbytes for parameter in module.parameters()) / (2 * sent)
-        return f"{line}, {sent:,.0f} bytes per rank and step ({ratio:.1f}x), {share():.0%} hidden"
+        return loss, f", {sent:,.0f} bytes per rank and step ({ratio:.1f}x), {share():.0%} hidden"
 
-    print(on_ranks(run, 4, timeout=600)[0])
+    losses, figures = zip(*on_ranks(run, 4, timeout=600), strict=True)
+    print(f"{driver}, {spec}: loss {sum(losses) / 4:.4f}{figures[0]}", flush=True)
 
 
 def main() -> None:
@@ -169,7 +173,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8, help="in a machine, for shares")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--runs", nargs="+", default=["fsdp2/plain", "fsdp2/default", "ddp/default"])
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.what == "shares":
