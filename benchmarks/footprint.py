@@ -5,6 +5,7 @@ workspace inside a kernel nor what an allocator or NCCL reserves.
 """
 
 import contextlib
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 import triton
 from torch import Tensor, nn
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.arithmetic import meta_as_gpu
@@ -88,6 +90,8 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if DTensor in types:  # It comes back with the shards.
+            return NotImplemented
         if op.is_view and op != aten.lift_fresh.default:
             return op(*args, **kwargs)
         inputs = [] if op == aten.lift_fresh.default else _tensors([args, list(kwargs.values())])
@@ -182,6 +186,13 @@ def _link(machines: int, ranks_per_machine: int) -> Link:
     return link
 
 
+@functools.cache
+def _mesh(replicas: int, shards: int) -> DeviceMesh:
+    mesh = DeviceMesh("cpu", torch.arange(replicas * shards).view(replicas, shards), _init_backend=False, _rank=0)
+    mesh.get_group = lambda dim: _Peers(0, mesh.size(dim))
+    return mesh
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     pass
 
@@ -197,6 +208,21 @@ def _without_a_cluster() -> Iterator[None]:
         mock.patch.object(probe, "_UPDATES", 0),  # It reads a few samples, and never ends on weights that do not move.
     ):
         yield
+
+
+def _parameter(shape: Shape, dtype: torch.dtype, replicas: int, shards: int) -> nn.Parameter:
+    """With a gradient. With `shards`, it is a DTensor as FSDP2 makes it."""
+
+    def blank() -> Tensor:
+        whole = torch.empty(shape, dtype=dtype, device=META)
+        if shards == 1:
+            return whole
+        shard, placements = torch.empty_like(whole.chunk(shards)[0]), [Replicate(), Shard(0)]
+        return DTensor.from_local(shard, _mesh(replicas, shards), placements, shape=whole.shape, stride=whole.stride())
+
+    parameter = nn.Parameter(blank())
+    parameter.grad = blank()
+    return parameter
 
 
 def count(
@@ -221,10 +247,7 @@ def count(
         then: Gets the averager at the end, and is counted too. An example is `LocalSGD.consolidate`.
     """
     config = resolve_config(config)
-    blanks = (torch.empty(shape, dtype=dtype, device=META) for shape in shapes)
-    module = nn.ParameterList(torch.empty_like(blank.chunk(shards)[0]) for blank in blanks)
-    for parameter in module:
-        parameter.grad = torch.empty_like(parameter)
+    module = nn.ParameterList(_parameter(shape, dtype, machines * ranks_per_machine, shards) for shape in shapes)
     link, held = _link(machines, ranks_per_machine), 0
     with _without_a_cluster(), _MetaBytes() as counter:
         averager, optimizer = rehearsal.start(module, link, config)

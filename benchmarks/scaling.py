@@ -89,7 +89,7 @@ def _print_forecast(options: argparse.Namespace) -> None:
                 for each in (cluster, dataclasses.replace(cluster, link=speed._replace(latency=0)))
             )
             cost, job = forecast.cost(preset), forecast.job
-            card, host = forecast.memory(None if preset == "none" else resolve_config(spec), SHARDS)
+            card, host = forecast.memory(forecast.in_force(spec, cost), SHARDS)
             steps = step_seconds(job, cost), step_seconds(without_latency.job, without_latency.cost(preset))
             cells = [f"`{spec}`", f"{ranks:,}", f"{job.all_reduce / speed.per_byte / cost.saving / 1e6:,.0f}"]
             cells += [f"{cost.hops or job.all_reduce_latency / speed.latency:.0f}", *(f"{s:.2f}" for s in steps)]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks import footprint
+from gradcomp_lightning.cli.model_outline import Outline
 from gradcomp_lightning.comm.echo import EchoLink
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine import TensorInfo
@@ -57,14 +58,24 @@ def test_host_memory_is_counted_but_not_touched():
     assert kibibytes < 2**17
 
 
-@pytest.mark.parametrize("spec", ["default", "ef21", "topk:residual_dtype=bf16", "slow-link"])
-def test_the_formula_is_a_little_above_the_count(spec):
+@pytest.mark.parametrize(
+    ("spec", "replicas", "shards"),
+    [
+        *((spec, 1, 1) for spec in ("default", "ef21", "topk:residual_dtype=bf16", "slow-link")),
+        ("default", 4, 1),
+        ("default", 1, 4),
+        ("fast-link:sync_delay=2", 2, 1),
+        ("slow-link:offload=true", 1, 2),
+    ],
+)
+def test_the_formula_is_a_little_above_the_count(spec, replicas, shards):
     shapes = [(16384, 4096), *[(4096, 4096), (8192, 4096), (4096,)] * 18]
-    infos = [TensorInfo(str(index), shape, torch.float32) for index, shape in enumerate(shapes)]
-    copy = 4 * sum(map(math.prod, shapes))
-    counted, predicted = footprint.count(shapes, spec), extra_memory(resolve_config(spec), infos)
+    rank = Outline.of(shapes, torch.float32).shard(shards)
+    counted = footprint.count(shapes, spec, ranks_per_machine=replicas, shards=shards)
+    predicted, copy = extra_memory(resolve_config(spec), rank.infos, replicas, shards), rank.nbytes
     assert counted.device <= predicted.device <= 1.15 * counted.device + 0.05 * copy
     assert predicted.held == pytest.approx(counted.held, rel=0.1, abs=0.03 * copy)
+    assert predicted.host == pytest.approx(counted.host, rel=0.1, abs=0.01 * copy)
 
 
 @pytest.mark.parametrize(("free_copies", "lacks"), [(0.3, True), (5, False)])

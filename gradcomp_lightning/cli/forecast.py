@@ -116,6 +116,13 @@ class Forecast:
         stages = sum(method == config.method for method, _ in groups)
         return cost._replace(overlap=max(min(best_overlap(job, cost), stages), 1))
 
+    def in_force(self, spec: str, cost: Cost) -> CompressionConfig | None:
+        """With the delay that the link will get, which keeps more fragments in memory. None is plain training."""
+        if spec == "none":
+            return None
+        delay = best_overlap(self.job, cost) if cost.period > 1 else None
+        return dataclasses.replace(resolve_config(spec), sync_delay=delay)
+
     def _model_state(self, shards: int) -> float:
         if shards == 1:
             return (_TRAINING_COPIES + 1) * self.model.nbytes
@@ -129,7 +136,7 @@ class Forecast:
             plain = max(plain + self.training_bytes - self._model_state(self.cluster.shards), 0)
         if config is None:
             return plain, 0
-        extra = extra_memory(config, self.model.shard(shards).infos, ranks // shards)
+        extra = extra_memory(config, self.model.shard(shards).infos, ranks // shards, shards)
         return plain + extra.device, ranks * extra.host
 
     def _fits(self, config: CompressionConfig | None, shards: int) -> bool:
@@ -161,17 +168,21 @@ class Forecast:
     def lines(self) -> Iterator[str]:
         job, shards = self.job, self.cluster.shards
         costs = {preset: self.cost(preset) for preset in AUTO_CHOICES}
-        configs = {preset: None if preset == "none" else resolve_config(preset) for preset in AUTO_CHOICES}
+        configs = {preset: self.in_force(preset, cost) for preset, cost in costs.items()}
         yield (
             f"  {'preset':<26}{'fewer bytes':>12}{'codec ms':>10}{'step ms':>10}{'per step':>10}{'to a loss':>11}"
-            f"{'device GB':>11}"
+            f"{'card GB':>9}{'offload: card':>15}{'host':>7}"
         )
         for preset, cost in costs.items():
             label, step = preset.replace("none", "plain DDP" if shards == 1 else "plain FSDP2"), step_seconds(job, cost)
             times = f"{1e3 * cost.codec:>10,.0f}{1e3 * step:>10,.0f}"
             speed_ups = f"{step_seconds(job, Cost()) / step:>9.2f}x{speed_up(job, preset, cost):>10.2f}x"
             card, _ = self.memory(configs[preset], shards)
-            yield f"  {label:<26}{cost.saving:>11,.0f}x{times}{speed_ups}{card / GB:>11,.1f}"
+            memory = f"{card / GB:>9,.1f}"
+            if (config := configs[preset]) and cost.period > 1:
+                card, host = self.memory(dataclasses.replace(config, offload=True), shards)
+                memory += f"{card / GB:>15,.1f}{host / GB:>7,.0f}"
+            yield f"  {label:<26}{cost.saving:>11,.0f}x{times}{speed_ups}{memory}"
         yield f"'To a loss' counts the steps that compression adds. 'auto' would choose {best_preset(job, costs)[0]!r}."
         if self.device is None:
             yield f"There is no GPU here, so the default's codec is taken as {CODEC_SHARE:.0%} of a step."

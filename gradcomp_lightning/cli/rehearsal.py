@@ -16,6 +16,7 @@ from gradcomp_lightning.engine import TensorInfo
 from gradcomp_lightning.engine.device import Moment
 from gradcomp_lightning.local_sgd.averager import LocalSGD
 from gradcomp_lightning.sync.every_step import GradientAverager
+from gradcomp_lightning.torch_compat import local_shard
 
 # In the first steps kernels are compiled, tables are built, and the optimizer is probed.
 _FIRST_STEPS, _TIMED_STEPS = 3, 3
@@ -49,7 +50,7 @@ def step(averager: LocalSGD | GradientAverager, optimizer: Optimizer, update: Ca
         averager.begin(None)
         for name, parameter in reversed(list(averager.parameters.items())):
             assert parameter.grad is not None
-            averager.submit({name: parameter.grad}, {})
+            averager.submit({name: local_shard(parameter.grad)}, {})
         averager.finish()
     averager.before_update(optimizer)
     update()

@@ -11,10 +11,10 @@ import torch
 
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import TensorInfo
+from gradcomp_lightning.engine.group import payload_bytes
 from gradcomp_lightning.engine.transaction import fewest_stages
 from gradcomp_lightning.local_sgd.rounds import fragment_count, shortest_delay
-from gradcomp_lightning.methods import CompressionMethod, PowerSGD
-from gradcomp_lightning.methods.codec import CodecContext, WireCodec
+from gradcomp_lightning.methods import CompressionMethod, LayerwiseAdaptive, PowerSGD
 from gradcomp_lightning.ops import Shape
 
 
@@ -84,7 +84,7 @@ _JITTER = 1.25
 _LARGEST_FRAGMENT = 1.25
 _MOST_STAGES = 64
 # Where a payload's length depends on the data, it is taken to list the share of a normal distribution beyond 2 sigma.
-_LISTED = 0.046
+_LISTED, _LISTED_BYTES = 0.046, 6
 CODEC_SHARE = 0.1
 """The default's arithmetic against a step's computing, where it has not been timed."""
 
@@ -177,7 +177,7 @@ def estimate_cost(config: CompressionConfig, infos: Iterable[TensorInfo], partie
     for info in infos:
         dense += math.prod(info.shape) * info.dtype.itemsize
         dtype = torch.promote_types(info.dtype, torch.float32) if config.local_steps > 1 else info.dtype
-        sent += payload_bytes(config.method_for(info.name), info.shape, dtype)
+        sent += encoded_bytes(config.method_for(info.name), info.shape, dtype)
     # A gather sends a payload to each peer in one hop, and the sharded exchange about two in all, in two hops.
     gathers = config.exchange == "gather" or (config.exchange == "auto" and parties == 2)
     saving = dense * config.local_steps / max(sent * (parties / 2 if gathers else 1), 1)
@@ -186,11 +186,10 @@ def estimate_cost(config: CompressionConfig, infos: Iterable[TensorInfo], partie
 
 
 @functools.cache
-def payload_bytes(method: CompressionMethod, shape: Shape, dtype: torch.dtype) -> int:
+def encoded_bytes(method: CompressionMethod, shape: Shape, dtype: torch.dtype) -> int:
     """What a rank encodes one tensor into."""
     chosen = method.for_tensor(shape, dtype)
     if chosen is None:
         return math.prod(shape) * dtype.itemsize
-    codec, listed = chosen.codec([shape], CodecContext()), round(_LISTED * math.prod(shape))
-    fields = codec.wire.fields() if isinstance(codec, WireCodec) else codec.fields()
-    return sum(kind.itemsize * (listed if length is None else length) for kind, length in fields.values())
+    share = chosen.base_ratio if isinstance(chosen, LayerwiseAdaptive) else _LISTED
+    return payload_bytes(chosen, shape) or round(_LISTED_BYTES * share * math.prod(shape))

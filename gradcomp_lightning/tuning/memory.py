@@ -3,6 +3,7 @@
 The tests hold these formulas to a count of the real code's allocations on meta tensors.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,9 +15,11 @@ from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import TensorInfo
 from gradcomp_lightning.engine.group import group_capacity
 from gradcomp_lightning.engine.transaction import fewest_stages
-from gradcomp_lightning.local_sgd.rounds import fragment_count
+from gradcomp_lightning.local_sgd.offload import BUFFERS, SMALLEST_OFFLOADED, offload_tile
+from gradcomp_lightning.local_sgd.outer import OuterOptimizer
+from gradcomp_lightning.local_sgd.rounds import delay_of, fragment_count, piece_entries, split_into_fragments
 from gradcomp_lightning.methods import EF21, NoCompression
-from gradcomp_lightning.tuning.cost_model import payload_bytes
+from gradcomp_lightning.tuning.cost_model import encoded_bytes
 
 USABLE = 0.9
 """The share of a card that tensors can fill. The rest goes to fragmentation, NCCL and the libraries' workspaces."""
@@ -26,6 +29,14 @@ _WORK = 1.3
 _IN_FLIGHT_BYTES = 2**29
 # Every-step compression keeps a copy of a state of up to this size, to take back a gradient that was not applied.
 _COPIED_BYTES = 2**26
+# Under FSDP2, the whole matrices of the groups in flight.
+_GATHERED_BYTES = 2**27
+# The temporaries of an outer step and its codec: so many of its piece, and the filters that whiten it.
+_PIECE_COPIES, _SMALL_BYTES = 3, 2**25
+# Where a machine's ranks divide the codec: the whole residual of the piece, and the part that is handed round.
+_SHARING_COPIES = 2
+# A payload on the link is held as it was encoded, as it is sent, and as it arrives.
+_PAYLOAD_COPIES = 4
 
 
 class Memory(NamedTuple):
@@ -36,28 +47,64 @@ class Memory(NamedTuple):
     held: float
     """The part of that which stays from step to step."""
     host: float = 0.0
+    """Pinned. torch rounds each such allocation up to a power of two."""
 
 
-def extra_memory(config: CompressionConfig, infos: Sequence[TensorInfo], replicas_per_machine: int = 1) -> Memory:
-    """The memory of a rank on a GPU. `infos` are its parameters, or under FSDP2 its shards of them.
+def extra_memory(
+    config: CompressionConfig, infos: Sequence[TensorInfo], replicas_per_machine: int = 1, shards: int = 1
+) -> Memory:
+    """The memory of a rank on a GPU. `infos` are its parameters, or under FSDP2 its part of them, as one of `shards`.
 
     `replicas_per_machine` divide the codec's state among them, if there are several machines.
     """
+    local = config.local_steps > 1
+    if local:
+        config = dataclasses.replace(config, residual_dtype=OuterOptimizer.from_config(config).residual_dtype)
     sizes = [math.prod(info.shape) for info in infos]
+    state = sum(size * _state_bytes(config, info) for size, info in zip(sizes, infos, strict=True))
+    owners = 1 if config.method.whole_model else replicas_per_machine
+    payload = sum(encoded_bytes(config.method_for(info.name), info.shape, torch.float32) for info in infos)
+    if local:
+        return _of_local_steps(config, infos, state, payload, owners, shards)
+
     copy, largest = 4 * sum(sizes), 4 * max(sizes)
     group = min(copy, 4 * group_capacity(sum(sizes), torch.device("cuda"), 2)[0])
-    if config.method.whole_model:
-        group = copy
-    state = sum(size * _state_bytes(config, info) for size, info in zip(sizes, infos, strict=True))
-    payload = sum(payload_bytes(config.method_for(info.name), info.shape, torch.float32) for info in infos)
-    if config.local_steps > 1:
-        fragment = copy if config.method.whole_model else max(1.1 * copy / fragment_count(config.local_steps), largest)
-        held = copy + state + 3 * fragment + group
-        return Memory(held + 3 * fragment, held)
+    group = copy if config.method.whole_model else group
+    if not state:
+        return Memory(_WORK * group + group, 0)
     scratch = group if all(info.dtype == torch.float32 for info in infos) else max(group, largest)
-    held = state * (2 if state <= _COPIED_BYTES else 1) + scratch * bool(state)
-    work = _WORK * group if config.residual_type == torch.float32 else max(_WORK * group, min(copy, _IN_FLIGHT_BYTES))
-    return Memory(held + work + 2 * payload / fewest_stages(copy, 1) * bool(state), held)
+    held = state / owners * (2 if state / owners <= _COPIED_BYTES else 1) + scratch * (replicas_per_machine == 1)
+    work = max(_WORK * group, largest * (replicas_per_machine > 1))
+    if config.residual_type != torch.float32:
+        work = max(work, min(copy, _IN_FLIGHT_BYTES))
+    gathered = min(0.75 * copy, _GATHERED_BYTES) * (shards > 1)
+    return Memory(held + work + gathered + 2 * payload / fewest_stages(copy, 1), held)
+
+
+def _of_local_steps(
+    config: CompressionConfig, infos: Sequence[TensorInfo], state: float, payload: float, owners: int, shards: int
+) -> Memory:
+    """The global weights and the codec's `state`, and for each fragment on the link a second copy of both."""
+    sizes, period, delay = [math.prod(info.shape) for info in infos], config.local_steps, max(delay_of(config), 1)
+    runs = split_into_fragments(list(infos), 1 if config.method.whole_model else fragment_count(period))
+    fragments = sorted((4 * sum(math.prod(info.shape) for info in run) for run in runs), reverse=True)
+    copy, fragment = sum(fragments), fragments[0]
+
+    def started_within(steps: int) -> int:
+        return sum(fragments[: math.ceil(steps * len(fragments) / period)])
+
+    piece = min(max(4 * piece_entries(sum(sizes) * shards) / shards, 4 * max(sizes)), fragment)
+    piece, on_link = copy if config.method.whole_model else piece, started_within(delay) / copy
+    stored = (copy + state / owners) * (1 + on_link)
+    held = _PAYLOAD_COPIES * payload / owners * on_link + copy * bool(config.outer_momentum)
+    work = (_PIECE_COPIES + _SHARING_COPIES * (owners > 1)) * piece + _SMALL_BYTES
+    if not config.offload:
+        held += stored + started_within(delay - 1)  # A mean may arrive before it is due.
+        return Memory(held + fragment + work, held)  # One fragment's corrections wait while the next starts.
+    small = 4 * sum(size for size in sizes if size < SMALLEST_OFFLOADED)
+    held += 4 * BUFFERS * offload_tile(sum(sizes)) + small * stored / copy
+    pinned = 4 * sum(2 ** (size - 1).bit_length() for size in sizes if size >= SMALLEST_OFFLOADED)
+    return Memory(held + work, held, (stored + 2 * fragment) * pinned / copy)
 
 
 def _state_bytes(config: CompressionConfig, info: TensorInfo) -> int:

@@ -33,7 +33,7 @@ def test_it_passes_and_forecasts_from_the_link(monkeypatch):
     assert int(saving) == pytest.approx(4 / 3 * 4e7 / sent.bytes_sent, rel=0.06)
     assert 1 < float(speed_up) <= 41 / 3
     to_a_loss = {
-        name: float(x) for name, x in re.findall(r"(\S+-link\S*|default) .* ([\d.]+)x +[\d.]+$", text, re.MULTILINE)
+        name: float(x) for name, x in re.findall(r"(\S+-link\S*|default) .* ([\d.]+)x[ \d.]+$", text, re.MULTILINE)
     }
     assert to_a_loss[re.search("'auto' would choose '(.*)'", text)[1]] == max(to_a_loss.values())
 
@@ -136,4 +136,12 @@ def test_it_says_what_will_not_fit_and_its_remedies_fit(monkeypatch):
     job = "--parameters 1.3B --card-gb 40"
     assert "All of these fit" in described(f"{job} --shards 8", monkeypatch)
     assert "Plain training will not fit. It would with 2 shards" in described(f"{job} --training-gb 37", monkeypatch)
+    text = described(f"{job} --training-gb 32", monkeypatch)
+    card, host = re.search(
+        r"'slow-link' will not fit. It would with 2 shards .* offload=true \((\S+) GB, and (\S+) GB", text
+    ).groups()
+    copy = 4 * 1.3e9 / 2**30
+    assert 32 < float(card) < 32 + 0.3 * copy
+    assert 8 * copy < float(host) < 8 * 4 * copy
+    assert "offload=true (" not in described(f"{job} --training-gb 32 --host-gb 32", monkeypatch)
     assert "more cards" in described("--parameters 70B --card-gb 40", monkeypatch)
