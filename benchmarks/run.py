@@ -24,6 +24,7 @@ from benchmarks.race.peers import settings as race_peers
 from benchmarks.recipes import RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from gradcomp_lightning.comm.link import ring_bytes
+from gradcomp_lightning.tuning.health import WINDOW
 
 Result = dict[str, Any]
 PRODUCT = fingerprints.of_package()
@@ -63,12 +64,16 @@ def train(rank: int, run: Run, workload: Workload) -> Result:
     schedules = [LambdaLR(optimizer, lambda step: workload.schedule(step, steps)) for optimizer in optimizers]
     contender = contenders.set_up(run.contender, model, optimizers, workload.find_unused_parameters)
     batches = workload.batches(run.batch or workload.batch, run.seed, rank, run.ranks)
+    healths = []
     for step in range(steps):
         if step == run.untimed:
             dist.barrier()
             began, counted = time.perf_counter(), link.bytes_sent()
         workload.step(contender.model, next(batches), optimizers)
         contender.after_step()
+        if contender.sync is not None and step >= 2 * WINDOW and step % WINDOW == 0:  # As the warning sees it.
+            logged = contender.sync.metrics()
+            healths.append(logged.get("compression/health", logged.get("compression/drift", 0.0)))
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.zero_grad()
             schedule.step()
@@ -85,6 +90,7 @@ def train(rank: int, run: Run, workload: Workload) -> Result:
     if contender.sync is not None:
         stats = contender.sync.get_stats()
         result |= {"logged_ratio": stats.avg_compression_ratio, "codec_ms": stats.compression_time_ms / steps}
+        result |= {"health": max(healths)} if healths else {}
     if not run.untimed:
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=workload.bf16):
             result |= workload.evaluate(model.eval())

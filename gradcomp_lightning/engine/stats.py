@@ -48,7 +48,8 @@ class LayerStats:
         dense_bytes: The size of its gradient, or under FSDP2 of this rank's shard of it.
         bytes: The size of its payload, per step. Under local steps, a payload is spread over the steps of a round.
         ratio: `dense_bytes` over `bytes`.
-        health: Its part of the logged `compression/health`, where higher is worse. None if it was not measured.
+        health: Its own `compression/health`, or under local steps its `compression/drift`. Above 1 is a bad sign.
+            None if it was not measured, as for vectors and in the first 48 steps.
 
     Example:
         >>> import torch

@@ -27,6 +27,7 @@ from gradcomp_lightning.sync.every_step import GradientAverager
 from gradcomp_lightning.sync.momentum import cap_momentum
 from gradcomp_lightning.sync.shared_state import note_shared_kinds
 from gradcomp_lightning.torch_compat import local_shard, transient
+from gradcomp_lightning.tuning.health import Health, LocalDrift
 from gradcomp_lightning.tuning.report import Summary, announce_start, layer_stats
 
 
@@ -81,6 +82,7 @@ class Sync:
         self.removed = False
         """Whether `remove` has been called."""
         self._start_averager(config)
+        self._start_health()
         everything = parameters | dict(uncompressed) if uncompressed else parameters
         self.drift = DriftCheck(everything, link)
         self._updates = UpdateWatch(everything.values(), self._before_update, self._after_update)
@@ -136,7 +138,7 @@ class Sync:
 
     def layer_stats(self) -> dict[str, LayerStats]:
         """Return each trained parameter's method, bytes and health, by name. It needs no other rank."""
-        return layer_stats(self.averager, {})
+        return layer_stats(self.averager, self._health.by_layer())
 
     def log_summary(self) -> None:
         """Log the bytes and the time saved so far. That also happens by itself when training or the process ends."""
@@ -144,7 +146,8 @@ class Sync:
 
     def metrics(self) -> dict[str, float]:
         """Return the `compression/*` keys for a logger, over the steps since the last call. A GPU is waited for."""
-        return self.meter.metrics()
+        values, health = self.meter.metrics(), self._health.value()
+        return values | {self._health.key: health} if values and health is not None else values
 
     @property
     def is_consolidated(self) -> bool:
@@ -256,6 +259,16 @@ class Sync:
         self._stop_averager()
         del self.averager  # Free its state first.
         self._start_averager(config)
+        self._start_health()
+
+    def _start_health(self) -> None:
+        averager = self.averager
+        self._health: Health = averager.health if isinstance(averager, GradientAverager) else LocalDrift(averager)
+
+    def _count_step(self) -> None:
+        self.meter.steps += 1
+        if isinstance(self._health, LocalDrift):
+            self._health.after_step(self.averager.shared_weights())
 
     def _switch(self, config: CompressionConfig) -> None:
         if config is not self.config and config != self.config:
@@ -279,7 +292,7 @@ class Sync:
 
     def _end_pass(self, joined: bool = False) -> None:
         self.meter.add(dense_bytes=self._dense_bytes)
-        self.meter.steps += 1
+        self._count_step()
         self.drift.after_pass(self.averager, joined)
         self._in_pass = False
 

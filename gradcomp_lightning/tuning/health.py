@@ -7,6 +7,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -53,6 +54,9 @@ def _cosines(left: Tensor, right: Tensor) -> Tensor:
 
 class Health:
     """Measures an averager's matrices in windows of passes. Results reach the host a pass later, so no GPU waits."""
+
+    key: ClassVar[str]
+    """What `value` is logged as."""
 
     def __init__(self, averager: Averager) -> None:
         self._parameters, self._link, self._config = averager.parameters, averager.link, averager.config
@@ -110,6 +114,8 @@ class LostDescent(Health):
     A pass is `begin`, `see_own` for every gradient, and `see_means`. Every rank must take part in each.
     """
 
+    key = "compression/health"
+
     def __init__(self, averager: Averager) -> None:
         super().__init__(averager)
         self._own: dict[str, Tensor] = {}
@@ -166,7 +172,7 @@ class LostDescent(Health):
         layers = self.by_layer()
         worst = sorted(layers, key=layers.__getitem__, reverse=True)[:3]
         announce(
-            f"{describe(self._config)!r} is probably harming this model: compression/health is {value:.1f}, and below "
+            f"{describe(self._config)!r} is probably harming this model: {self.key} is {value:.1f}, and below "
             f"1 is healthy. The worst layers are {', '.join(f'{name} ({layers[name]:.1f})' for name in worst)}. "
             f"{_remedy(self._config, worst[0])} sync.layer_stats() has every layer's figure.",
             world_rank(),
@@ -187,8 +193,10 @@ def _remedy(config: CompressionConfig, worst: str) -> str:
 class LocalDrift(Health):
     """For local steps: the distance of this rank's weights from the global ones, over the norm of those.
 
-    It is too weak a sign of harm to warn by.
+    It is too weak a sign of harm to warn by, or to be logged as health.
     """
+
+    key = "compression/drift"
 
     @torch.no_grad()
     def after_step(self, shared: Mapping[str, Tensor]) -> None:

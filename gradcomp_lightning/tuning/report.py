@@ -1,31 +1,15 @@
 """What a sync tells its user: each parameter's figures, a line at the start, and a summary at the end."""
 
-import functools
 import math
 from collections.abc import Mapping
-
-import torch
 
 from gradcomp_lightning.comm.averager import Averager
 from gradcomp_lightning.comm.objects import world_rank
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import LayerStats, Meter
-from gradcomp_lightning.methods import CompressionMethod, NoCompression
-from gradcomp_lightning.methods.codec import CodecContext
-from gradcomp_lightning.ops import Shape
+from gradcomp_lightning.methods import NoCompression
 from gradcomp_lightning.spec import describe, format_spec
-
-
-@functools.cache
-def _fixed_bytes(method: CompressionMethod | None, shape: Shape, dtype: torch.dtype) -> int | None:
-    """The size of one tensor's payload. None if that depends on its values."""
-    if method is None:
-        return math.prod(shape) * dtype.itemsize
-    fields = method.codec([shape], CodecContext()).fields().values()
-    if any(field.length is None for field in fields):
-        return None
-    return sum(field.dtype.itemsize * (field.length or 0) for field in fields)
 
 
 def layer_stats(averager: Averager, health: Mapping[str, float]) -> dict[str, LayerStats]:
@@ -33,9 +17,9 @@ def layer_stats(averager: Averager, health: Mapping[str, float]) -> dict[str, La
     methods, dense, sent = {}, {}, {}
     for engine in averager.engines:
         for name, info in engine.infos.items():
-            methods[name] = method = engine.group_of[name].method
+            methods[name] = engine.group_of[name].method
             dense[name] = math.prod(info.shape) * averager.parameters[name].itemsize
-            if (fixed := _fixed_bytes(method, info.shape, info.dtype)) is not None:
+            if (fixed := engine.payload_bytes(name)) is not None:
                 sent[name] = fixed / averager.config.local_steps
     if varying := {name: nbytes for name, nbytes in dense.items() if name not in sent}:
         rest = sum(dense.values()) / averager.link.meter.ratio - sum(sent.values())
