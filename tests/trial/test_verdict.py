@@ -45,6 +45,13 @@ def test_the_gap_becomes_steps_and_the_bytes_time():
     assert verdict.notes == []
 
 
+def test_accumulation_and_buffers_cost_plain_ddp_time():
+    dense = record(backward_passes=4 * 240, broadcasts_buffers=True)
+    verdict = judge(runs_with({}, dense=dense), Network(2, 100, 50))
+    # A quarter of the backward passes hide the transfer. The all-reduce has two hops, and the broadcast one.
+    assert verdict.dense.step_seconds == pytest.approx(0.1 + 0.8 - 0.2 / 3 / 4 + 3 * 0.05)
+
+
 def test_the_users_step_time_scales_the_computing_and_the_codec():
     verdict = judge(runs_with({"default": record(saving=30, busy=0.15)}), FAST._replace(step_ms=1000))
     assert [row.step_seconds for row in (verdict.dense, *verdict.rows)] == pytest.approx([1, 1.5], rel=0.001)

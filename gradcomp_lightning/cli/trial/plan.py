@@ -73,3 +73,4 @@ class Record:
     layers: dict[str, LayerStats]
     own_spec: str | None
     """The config that the script asks for, if it mentions us."""
+    broadcasts_buffers: bool = False

@@ -22,6 +22,7 @@ from gradcomp_lightning.engine import LayerStats, TensorInfo
 from gradcomp_lightning.engine.device import wait_for
 from gradcomp_lightning.spec import PROCESSING, read_environment
 from gradcomp_lightning.sync import CompressionSync
+from gradcomp_lightning.sync.ddp.internals import synced_buffers, syncs_buffers
 from gradcomp_lightning.torch_compat import plain_name, transient, tree_leaves, uncompiled
 
 _SHORTEST_BLOCK = 4
@@ -75,7 +76,7 @@ class Recorder:
         self._pending: list[Tensor] = []
         """The losses since the last step, which gradient accumulation has divided already."""
         self._backward_passes = 0
-        self._merged = False
+        self._merged = self._broadcasts_buffers = False
         self._checksums: dict[int, Tensor] = {}
         self._totals: list[_Totals] = []
         self._layers: dict[str, LayerStats] = {}
@@ -104,6 +105,7 @@ class Recorder:
 
     def add_model(self, ddp: DistributedDataParallel) -> None:
         self._models.pop(ddp.module, None)
+        self._broadcasts_buffers |= syncs_buffers(ddp) and bool(synced_buffers(ddp))
         transient(ddp.register_forward_pre_hook(torch.compiler.disable(self._before_forward), with_kwargs=True))
 
     def add_sync(self, ddp: DistributedDataParallel, sync: CompressionSync) -> None:
@@ -118,12 +120,11 @@ class Recorder:
         if not self.steps:
             self._checksums[0] = _checksum(list(ddp.parameters()), device)
         self._checksums[self.steps + 1] = _checksum((args, kwargs), device)
-        if not self._layers and self.steps >= self.plan.cooldown_start:
-            for index, sync in enumerate(self._syncs):
-                self._layers |= {f"model_{index}/" * bool(index) + n: s for n, s in sync.layer_stats().items()}
         if not self._merged and self.steps >= self.plan.steps:
             self._merged = True
-            for sync in self._syncs:
+            for index, sync in enumerate(self._syncs):
+                prefix = f"model_{index}/" if index else ""
+                self._layers |= {prefix + name: layer for name, layer in sync.layer_stats().items()}
                 sync.synchronize()
 
     @contextmanager
@@ -200,6 +201,7 @@ class Recorder:
             parameters=[TensorInfo(plain_name(name), tuple(p.shape), p.dtype) for name, p in parameters],
             layers=self._layers,
             own_spec=self.own_spec,
+            broadcasts_buffers=self._broadcasts_buffers,
         )
 
 

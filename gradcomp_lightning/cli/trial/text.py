@@ -12,6 +12,7 @@ from gradcomp_lightning.tuning.memory import extra_memory
 
 HEADER = ["Config", "Loss", "Gap", "Noise", "Sent/step", "Memory", "Step", "Steps", "Sooner"]
 LEGEND = {
+    "Loss": "The training loss on the scored batches. After the first epoch, the model has seen them before.",
     "Gap": "The loss against plain DDP's, at equal steps. A gap within the noise may be chance.",
     "Memory": "What a rank needs beyond plain DDP's, estimated from the parameters' shapes.",
     "Step": "Predicted for this link, from the bytes and the computing that were measured.",

@@ -1,20 +1,22 @@
 """What a trial's runs say: each config's loss, steps and step time against plain DDP's, and which to use."""
 
+import dataclasses
 import math
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradcomp_lightning.cli.forecast import Cluster, Forecast
+from gradcomp_lightning.cli.model_outline import Outline
 from gradcomp_lightning.cli.trial.plan import Plan, Record
-from gradcomp_lightning.comm.link import all_reduce_hops
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, Job, speed_up, step_seconds
+from gradcomp_lightning.tuning.measure import LinkSpeed
 
 SHORTER = 0.7
 """The share of the steps for which the run trains that shows what a step is worth."""
 _FEWEST_STEPS = 0.5
 """No config is credited with a smaller share of dense's steps, since that would be a long extrapolation."""
-_BACKWARD = 2 / 3
 # A config must promise at least this speed-up, for the error of the predicted step times.
 _MARGIN = 1.1
 
@@ -28,14 +30,18 @@ class Network(NamedTuple):
     step_ms: float | None = None
     """A step on one of its devices. None: as long as in the trial."""
 
-    def job(self, dense: Record) -> Job:
+    def forecast(self, dense: Record) -> Forecast:
+        link = LinkSpeed(self.latency_ms / 1e3, 8e-6 / self.megabits)
+        cluster = Cluster(self.ranks, ranks_per_machine=1, shards=1, link=link, uses_nccl=dense.ranks_per_gpu > 0)
         compute = dense.busy if self.step_ms is None else self.step_ms / 1e3
-        # With gradient accumulation, only the last pass can hide a transfer.
-        backward = _BACKWARD * compute * len(dense.losses) / dense.backward_passes
-        latency, hops = self.latency_ms / 1e3, all_reduce_hops(self.ranks, is_ring=not dense.ranks_per_gpu)
-        all_reduce = dense.dense_bytes * 8e-6 / self.megabits
-        fp32_bytes = 4 * sum(math.prod(info.shape) for info in dense.parameters)
-        return Job(compute, backward, all_reduce, self.ranks, latency, hops * latency, fp32_bytes)
+        return Forecast(Outline(dense.parameters, dense.broadcasts_buffers), cluster, compute, device=None)
+
+    def job(self, dense: Record) -> Job:
+        """The bytes are the measured ones. With gradient accumulation, only the last pass can hide a transfer."""
+        job, passes = self.forecast(dense).job, dense.backward_passes / len(dense.losses)
+        return dataclasses.replace(
+            job, backward=job.backward / passes, all_reduce=dense.dense_bytes * 8e-6 / self.megabits
+        )
 
 
 @dataclass
@@ -115,10 +121,10 @@ def _compared(spec: str, run: Record | str, runs: Runs, chance: float = 0.0) -> 
     return row
 
 
-def _cost(config: CompressionConfig, record: Record, dense: Record, job: Job) -> Cost:
-    codec = max(record.busy / dense.busy - 1, 0.0) * job.compute
+def _cost(config: CompressionConfig, record: Record, dense: Record, forecast: Forecast) -> Cost:
+    codec = max(record.busy / dense.busy - 1, 0.0) * forecast.compute
     saving = record.dense_bytes / max(record.sent_bytes, 1.0)
-    return Cost(saving, codec, record.hops, config.local_steps, config.sync_delay)
+    return forecast.with_stages(config, Cost(saving, codec, record.hops, config.local_steps, config.sync_delay))
 
 
 def _assumed_steps(config: CompressionConfig, job: Job, cost: Cost) -> float:
@@ -190,7 +196,7 @@ def judge(runs: Runs, network: Network) -> Verdict:
         if row.record is None or math.isnan(row.record.busy):
             continue
         config = resolve_config(row.spec)
-        cost = _cost(config, row.record, runs.dense, job)
+        cost = _cost(config, row.record, runs.dense, network.forecast(runs.dense))
         row.step_seconds = step_seconds(job, cost)
         if row.trouble:
             continue
