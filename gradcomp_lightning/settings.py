@@ -9,9 +9,8 @@ import re
 import types
 import typing
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
-_S = TypeVar("_S", bound="Settings")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
 
@@ -105,7 +104,7 @@ def one_of(values: Container[Any], valid: str, default: Any) -> Any:
 class Settings:
     """This is the base of frozen dataclasses whose fields are coerced to their annotated types and then validated."""
 
-    def __new__(cls: type[_S], *args: Any, **kwargs: Any) -> _S:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Python's own error for an unknown keyword lists no valid ones.
         for key in kwargs.keys() - cls.field_names():
             raise TypeError(_unknown(key, cls.field_names(), f"{cls.__name__} setting"))
@@ -145,7 +144,7 @@ class Settings:
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
-    def from_dict(cls: type[_S], data: Mapping[str, Any]) -> _S:
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """Build the settings from plain data, such as `to_dict` returns.
 
         Args:

@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,6 @@ from gradcomp_lightning.local_sgd.probe import UpdateProbe
 from gradcomp_lightning.local_sgd.writes import Write
 from gradcomp_lightning.torch_compat import local_data
 
-_T = TypeVar("_T")
 _MOST_FRAGMENTS = 6
 _LONGEST_DELAY = 4
 # Each batch that is under way takes a communicator, and NCCL's hold device memory.
@@ -70,9 +68,9 @@ def piece_entries(model_entries: int) -> int:
     return max(model_entries // _PIECES, _SMALLEST_PIECE)
 
 
-def consecutive_runs(items: Sequence[_T], sizes: Sequence[int], most: float) -> list[list[_T]]:
+def consecutive_runs[T](items: Sequence[T], sizes: Sequence[int], most: float) -> list[list[T]]:
     """Runs whose sizes add up to at most `most`, or that are one larger item."""
-    runs: list[list[_T]] = []
+    runs: list[list[T]] = []
     filled = 0
     for item, size in zip(items, sizes, strict=True):
         if not runs or filled + size > most:

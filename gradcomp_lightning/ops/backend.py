@@ -10,12 +10,9 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
 import torch
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # This is no context variable, because on a GPU the DDP hook runs in one of autograd's threads.
 _override: str | None = None
@@ -91,7 +88,7 @@ def uses_triton(device: torch.device) -> bool:
     return not fault
 
 
-def twinned(op: Callable[P, R]) -> Callable[P, R]:
+def twinned[**P, R](op: Callable[P, R]) -> Callable[P, R]:
     """Mark `op` as the torch version of an op that has a Triton twin in `triton_kernels.twins.TWINS`.
 
     The first argument's `device` decides which of the two runs.
