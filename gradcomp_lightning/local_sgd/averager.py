@@ -77,7 +77,7 @@ class LocalSGD(Rounds):
         super().step()
 
     def _shared_values(self, tensors: Collection[Tensor]) -> Mapping[Tensor, Tensor]:
-        self._end_probe()
+        self._catch_up()
         return self.model.shared_values(tensors)
 
     def _names_of(self, tensors: list[Tensor]) -> list[str]:
@@ -133,7 +133,7 @@ class LocalSGD(Rounds):
     def synchronize(self) -> None:
         """End the round now, so that all ranks hold one model."""
         if self.local_step > 0:
-            self._end_probe()
+            self._catch_up()
             self._view.collect_edits()
             self._displaced.clear()
             self._merge(self._inner.copies)
@@ -227,7 +227,7 @@ class LocalSGD(Rounds):
         self.model.detector.release()
 
     def state_dict(self) -> State:
-        self._end_probe()
+        self._catch_up()
         self._view.collect_edits()
         self.model.store.wait()
         state, weights = save_state(self.engines), self.model.state()

@@ -59,6 +59,7 @@ class ElasticRounds(LocalSGD):
 
     def take_in_writes(self) -> None:
         self._view.collect_edits()
+        self.model.note(self.model.detector.finish_sample_scans())
         self._take_in(self.model.detector.scan(self.parameters))
 
     def _shared_tensors(self, fragment: Fragment) -> list[tuple[str, Tensor]]:

@@ -186,7 +186,7 @@ class Rounds(Averager):
 
     @torch.no_grad()
     def step(self) -> None:
-        self._end_probe()
+        self._catch_up()
         if not self.warming_up:
             self._take_in(self.model.detector.finish_scan(self.parameters))
             if self.model.replicas_diverged:
@@ -249,6 +249,7 @@ class Rounds(Averager):
         names = self._inner.names_of(optimizer)
         if self.model.detector.touched(names):
             self._take_in(self.model.detector.finish_scan(names))
+        self.model.detector.start_sample_scan(names)
         self.model.apply_corrections(names, self._inner.copies)
         for name, rate in self._inner.learning_rates(optimizer).items():
             self.model.histories[name].rates += rate
@@ -271,8 +272,12 @@ class Rounds(Averager):
             self.model.detector.watch()
             self.model.detector.accept(self._inner.names_of(optimizer))
 
-    def _end_probe(self) -> None:
+    def _catch_up(self) -> None:
         """Call it before anything reads or writes the weights."""
+        self._end_probe()
+        self.model.note(self.model.detector.finish_sample_scans())
+
+    def _end_probe(self) -> None:
         if marked := self._probe.marked:
             self._probe.finish(marked)
             self.model.detector.accept(marked)

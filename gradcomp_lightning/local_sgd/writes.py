@@ -1,7 +1,7 @@
 """Tells writing from learning: whatever changes a parameter outside an optimizer's step is a write."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,6 +68,21 @@ def _size(before: Tensor, after: Tensor) -> Write | None:
     return Write.SMALL if change <= _LARGE * norm else Write.LARGE
 
 
+class _SampleScan:
+    """A comparison of samples alone, on its way to the host. It is cheap, and sees only large writes."""
+
+    def __init__(self, before: Mapping[str, Tensor], now: Sequence[Tensor]) -> None:
+        self._sizes = {name: len(each) for name, each in before.items()}
+        self._samples = HostCopy(torch.cat([*before.values(), *now]).float().view(2, -1))
+
+    def large_writes(self) -> list[str]:
+        pair = self._samples.tensor()
+        if _same_bits(*pair):
+            return []
+        pairs = zip(self._sizes, pair.split(list(self._sizes.values()), dim=1), strict=True)
+        return [name for name, pair in pairs if not _same_bits(*pair) and _size(*pair) == Write.LARGE]
+
+
 class WriteDetector:
     """Compares the parameters with what training left in them.
 
@@ -81,6 +96,7 @@ class WriteDetector:
         self._versions: dict[str, int] = {}
         self._views: dict[str, tuple[Tensor, Tensor]] = {}
         self._scan: _Scan | None = None
+        self._sample_scans: list[_SampleScan] = []
 
     def _take(self, names: Collection[str]) -> dict[str, Fingerprint]:
         all_words, samples = zip(*map(self._views_of, names), strict=True)
@@ -128,6 +144,16 @@ class WriteDetector:
         writes = (scan.writes() if scan else {}) | self.scan(touched)
         self._versions.update({name: version_of(self._parameters[name]) for name in touched})
         return writes
+
+    def start_sample_scan(self, names: Collection[str]) -> None:
+        """Before an update, which would hide it: look for a write through `.data` since the forward pass."""
+        if self.fingerprints and names:
+            before = {name: self.fingerprints[name].sample for name in names}
+            self._sample_scans.append(_SampleScan(before, [self._views_of(name)[1].to(self._device) for name in names]))
+
+    def finish_sample_scans(self) -> dict[str, Write]:
+        scans, self._sample_scans = self._sample_scans, []
+        return {name: Write.LARGE for scan in scans for name in scan.large_writes()}
 
     def cancel_scan(self) -> None:
         self._scan = None

@@ -88,6 +88,26 @@ def test_a_write_between_backward_and_the_update_is_seen():
     on_ranks(run)
 
 
+@pytest.mark.parametrize("steps", [8, 9, 10])
+def test_a_large_write_through_data_between_backward_and_the_update_is_not_taken_for_learning(steps):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link", adam)
+        train(ddp, optimizer, rank, range(steps))
+        stop_learning(optimizer)
+        loss_at(ddp, steps, rank).backward()
+        written = 5 * mlp(seed=1)[2].weight.data.to(DEVICE)
+        ddp.module[2].weight.data.copy_(written)
+        optimizer.step()
+        shown = [exported(ddp.module)["2.weight"]]
+        train(ddp, optimizer, rank, range(8))
+        shown.append(exported(ddp.module)["2.weight"])
+        sync.synchronize()
+        for weight in (*shown, ddp.module[2].weight.data):  # An outer step that was due lies on top.
+            assert (weight - written).norm() < 0.05 * written.norm()
+
+    on_ranks(run)
+
+
 @pytest.mark.parametrize("spec", PRESETS)
 @pytest.mark.parametrize("place", ["after the step", "in a step hook"])
 def test_constraints_and_a_moving_average_in_the_module_hold_at_the_end(spec, place):
