@@ -4,7 +4,8 @@ python -m benchmarks.memory [slow-link] [--sizes 1.3B] [--shards 1 8]       coun
 THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.memory --resident default topk  measured on CPU ranks
 
 "Held" stays on the device through a forward pass, when the activations need their room. "Ending" is the peak of the
-last round, which ends every run of local steps, and "saving" that of a consolidated checkpoint.
+last round, which ends every run of local steps, and "saving" that of a consolidated checkpoint. In brackets is what
+`gradcomp check` predicts for training.
 
 With --resident the model has 100M parameters, and the growth over 1,000 steps is measured too. Each figure comes from
 two fresh gloo ranks on Linux, and is the larger of their peak resident sizes. The batch is tiny and the optimizer is
@@ -24,8 +25,10 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import arithmetic, footprint
+from gradcomp_lightning.cli.model_outline import Outline
 from gradcomp_lightning.comm.averager import Averager
 from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.tuning.memory import extra_memory
 from tests.models import mlp, train, wrap
 from tests.ranks import on_ranks
 
@@ -99,7 +102,11 @@ def print_counted(options: argparse.Namespace) -> None:
     for spec, size, shards in itertools.product(options.specs, options.sizes, options.shards):
         shapes, dtype = arithmetic.MODELS[size], getattr(torch, options.dtype)
         counted = footprint.count(shapes, spec, dtype, **cluster, shards=shards, then=THEN[options.until])
-        copies = (f"{nbytes * shards / 4 / sum(map(math.prod, shapes)):.2f}" for nbytes in counted)
+        rank, copy = Outline.of(shapes, dtype).shard(shards), 4 * sum(map(math.prod, shapes)) / shards
+        predicted = extra_memory(resolve_config(spec), rank.infos, options.ranks_per_machine, shards)
+        copies = (
+            f"{count / copy:.2f} ({formula / copy:.2f})" for count, formula in zip(counted, predicted, strict=True)
+        )
         print(f"| `{spec}` | {size} | {shards} | {' | '.join(copies)} |", flush=True)
 
 

@@ -106,15 +106,17 @@ class Forecast:
                 saving *= ring_bytes(model.nbytes, parties) / sent / part.saving
             codec = seconds * model.entries / sample.entries / cluster.ranks_per_machine
             cost = cost._replace(saving=saving, codec=codec, hops=hops)
-        if config.local_steps > 1:
+        return self.with_stages(config, cost)
+
+    def with_stages(self, config: CompressionConfig, cost: Cost) -> Cost:
+        """A stage of the backward pass sends whole groups, so a small model has fewer stages than would suit."""
+        if config.local_steps > 1 or not cost.hops:
             return cost
-        # A stage of the backward pass sends whole groups, and a small model has few.
-        infos = model.shard(cluster.shards).infos
-        methods = {info.name: config.method for info in infos}
+        infos, cluster = self.model.infos, self.cluster
         kind = torch.device("cuda" if cluster.uses_nccl else "cpu")
-        groups = plan_groups(infos, methods, kind, cluster.machines)
-        stages = sum(method == config.method for method, _ in groups)
-        return cost._replace(overlap=max(min(best_overlap(job, cost), stages), 1))
+        methods = {info.name: config.method for info in infos}
+        groups = plan_groups(infos, methods, kind, cluster.machines, cluster.shards)
+        return cost._replace(overlap=min(best_overlap(self.job, cost), len(groups)))
 
     def in_force(self, spec: str, cost: Cost) -> CompressionConfig | None:
         """With the delay that the link will get, which keeps more fragments in memory. None is plain training."""

@@ -66,7 +66,7 @@ class Packed(NamedTuple):
 
 
 Message = Summed | Gathered | Scattered | Packed | list[Summed | Packed]
-Rounds = Generator[Message, Any, None]
+Rounds = Generator[Message, Any]
 
 
 @dataclass(frozen=True)
