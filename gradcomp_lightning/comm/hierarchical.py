@@ -69,7 +69,7 @@ class HierarchicalExchange(LinkExchange):
     def gather_from_each_rank(self, status: Payload) -> Task[Payload]:
         row = pack_rows({name: tensor[None] for name, tensor in status.items()})
         rows = yield from self.link.all_gather_async(self._machine.all_gather(row).view(1, -1))
-        return unpack_rows(rows.view(-1, row.shape[1]), status)
+        return unpack_rows(rows.view(self.world_size * self._machine.size, row.shape[1]), status)
 
     def all_reduce_or(self, bits: Tensor) -> Task[Tensor]:
         return (yield from super().all_reduce_or(bitwise_or(self._machine.all_gather(bits))))

@@ -255,5 +255,6 @@ def _union(sets: list[Tensor], exchange: Exchange) -> Sequence[Tensor]:
         return []
     blocks = torch.cat(sets).view(-1, _BLOCK_BYTES)
     touched = unpack_flags(exchange.any_rank(pack_flags(blocks.bool().any(1))), len(blocks))
-    blocks[touched] = exchange.any_rank(blocks[touched].view(-1)).view(-1, _BLOCK_BYTES)
+    if touched.any():
+        blocks[touched] = exchange.any_rank(blocks[touched].view(-1)).view(-1, _BLOCK_BYTES)
     return blocks.view(-1).split(list(map(len, sets)))
