@@ -1,7 +1,7 @@
 """How messages reach the other ranks."""
 
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -35,12 +35,11 @@ class Machine(Protocol):
     def all_to_all_uneven(self, out: Tensor, sent: Tensor, out_sizes: list[int], sent_sizes: list[int]) -> None: ...
 
 
-_T = TypeVar("_T")
-Task = Generator[Work, None, _T]
+type Task[T] = Generator[Work, None, T]
 """A computation that queues a transfer, yields it, and is resumed once the transfer is complete."""
 
 
-def complete(task: Task[_T]) -> _T:
+def complete[T](task: Task[T]) -> T:
     """Run `task` to its end, waiting for each transfer."""
     try:
         while True:
