@@ -1,19 +1,22 @@
 """Every-step compression during FSDP2's backward pass, on whole matrices."""
 
+import functools
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.machines import hidden_bytes
 from gradcomp_lightning import hybrid_mesh, register_compression
 from gradcomp_lightning.engine import group
+from gradcomp_lightning.sync.fsdp2 import internals
 from tests.models import Probe, gradients_at, mlp, tensors_of, train, weights_of, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks
+from tests.sync.test_exchanges import assert_agreed
 from tests.sync.test_fsdp import sharded, whole_weights
 
 
@@ -129,7 +132,14 @@ def test_a_pass_that_an_error_cuts_short_leaves_no_trace():
     on_ranks(run, 4)
 
 
-def test_fsdps_own_switches_mixed_precision_and_the_users_hook_keep_working():
+def needs(method):
+    return pytest.mark.skipif(not hasattr(FSDPModule, method), reason=f"This torch has no {method}")
+
+
+@pytest.mark.parametrize("public", [pytest.param(True, marks=needs("set_custom_all_reduce")), False])
+def test_fsdps_own_switches_mixed_precision_and_the_users_hook_keep_working(public, monkeypatch):
+    monkeypatch.setattr(internals, "_takes_custom_all_reduce", functools.partial(bool, public))
+
     def run(rank):
         mesh, seen = hybrid_mesh(DEVICE.type, 2), []
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -147,10 +157,79 @@ def test_fsdps_own_switches_mixed_precision_and_the_users_hook_keep_working():
         assert sync.meter.steps == 4
         torch.testing.assert_close(whole_weights(runs[0][0]), whole_weights(runs[1][0]))
         sync.remove()
-        step(*runs[0][:2], rank)
-        assert len(seen) == 7
+        for model, optimizer, _ in runs:
+            step(model, optimizer, rank)
+        torch.testing.assert_close(whole_weights(runs[0][0]), whole_weights(runs[1][0]))
+        assert len(seen) == (5 if public else 7)  # The old way, a pass without the all-reduce runs the hook too.
 
     on_ranks(run, 4)
+
+
+@needs("set_custom_all_reduce")
+def test_a_divide_factor_gives_what_it_gives_under_plain_fsdp():
+    def run(rank):
+        mesh = hybrid_mesh(DEVICE.type, 2)
+        runs = stack(mesh, "none", depth=1), stack(mesh, None, depth=1)
+        for model, optimizer, _ in runs:
+            model.layers[0].set_gradient_divide_factor(0.5)
+            model.layers[0].set_force_sum_reduction_for_comms(True)
+            step(model, optimizer, rank)
+        torch.testing.assert_close(whole_weights(runs[0][0]), whole_weights(runs[1][0]))
+
+    on_ranks(run, 4)
+
+
+@needs("finalize_backward")
+@pytest.mark.parametrize("spec", ["none", "default", "fast-link"])
+def test_passes_that_are_finalized_by_hand_give_what_accumulation_gives(spec):
+    def run(rank):
+        mesh = hybrid_mesh(DEVICE.type, 2)
+        (model, optimizer, sync), (reference, its_optimizer, its_sync) = (stack(mesh, spec, depth=2) for _ in range(2))
+        model.set_manual_backward_finalization(True)
+        for index in range(4):
+            first, second = 8 * index + rank, 8 * index + 4 + rank
+            model.set_requires_gradient_sync(index % 2 == 0)
+            for seed in (first, second):
+                model(seed).backward()
+            model.set_requires_gradient_sync(True)
+            if handle := model.finalize_backward(async_op=index > 1):
+                handle.wait()
+            with its_sync.no_sync():
+                reference(first).backward()
+            reference(second).backward()
+            for each in (optimizer, its_optimizer):
+                each.step()
+                each.zero_grad()
+        assert sync.meter.steps == 4
+        for each in (sync, its_sync):
+            each.synchronize()
+        torch.testing.assert_close(whole_weights(model), whole_weights(reference), atol=1e-4, rtol=0)
+        assert_agreed(whole_weights(model))
+
+    on_ranks(run, 4)
+
+
+@needs("set_custom_all_reduce")
+@pytest.mark.parametrize("spec", ["none", "default"])
+def test_fp32_gradients_of_bf16_weights_reach_a_replica_that_did_not_use_them(spec):
+    class Branches(nn.Sequential):
+        def forward(self, inputs, count):
+            return sum(self[index](inputs).float().sum() for index in range(count))
+
+    def gradients(rank, dtype):
+        model = Branches(*(nn.Linear(160, 160, device=DEVICE, dtype=dtype) for _ in range(2)))
+        for parameter in model.parameters():
+            parameter.grad_dtype = torch.float32
+        register_compression(fully_shard(model, mesh=hybrid_mesh(DEVICE.type, 1)), spec)
+        model(torch.arange(160, device=DEVICE, dtype=dtype) / 256, 1 + rank).backward()
+        return [parameter.grad.to_local() for parameter in model.parameters()]
+
+    def run(rank):
+        ours = gradients(rank, torch.bfloat16)
+        torch.testing.assert_close(ours, gradients(rank, torch.float32))
+        assert ours[-1].tolist() == pytest.approx([0.5] * 160, rel=0.01)
+
+    on_ranks(run)
 
 
 def test_a_gradient_that_is_thrown_away_leaves_no_trace_in_a_whole_matrix():

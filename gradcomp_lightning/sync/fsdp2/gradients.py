@@ -60,6 +60,10 @@ class _Pass:
     """The parameters of modules that FSDP reduced again after we had submitted them."""
 
 
+def _zero_gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+
+
 class ShardedGradients:
     """Switches off FSDP's all-reduce between replicas, and tells `driver` of each backward pass.
 
@@ -100,7 +104,7 @@ class ShardedGradients:
         if broken.averager is not None:
             rest = {name: p for name, p in self._sharded.parameters.items() if name not in broken.gradients}
             names = [name for module in self._order for name in self._names[module] if name in rest]
-            broken.averager.submit({name: torch.zeros_like(local_shard(rest[name])) for name in names}, {})
+            broken.averager.submit({name: local_shard(_zero_gradient(rest[name])) for name in names}, {})
             broken.averager.finish()
 
     @property
@@ -176,7 +180,7 @@ class ShardedGradients:
             parameter = self._sharded.parameter(name)
             if parameter.grad is None:
                 unused[name] = False
-            current.gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            current.gradients[name] = _zero_gradient(parameter) if parameter.grad is None else parameter.grad
             shards[name] = local_shard(current.gradients[name])
         if shards and current.averager.transaction.scale is not None:
             current.norms.append(primitives.norms(list(shards.values())))

@@ -4,14 +4,15 @@ off its hands. `tests/test_internals.py` pins each.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradcomp_lightning.torch_compat import after_backward, is_dtensor, plain_name
+from gradcomp_lightning.torch_compat import after_backward, backward_id, is_dtensor, plain_name
 
 _RECIPE = "Shard with fully_shard(module, mesh=hybrid_mesh()), or on another 2-D mesh of (replicas, shards)."
 _OLDEST_TORCH = "2.11"
@@ -69,13 +70,12 @@ class ShardedModel:
         if any("_root_post_backward_final_callback" in vars(state) for state in self._states):
             raise ValueError("This model is already compressed. Call remove() on its earlier sync first.")
         self._groups = [group for state in self._states for group in _parameter_groups(state)]
-        self._infos = [(group.mesh_info, group.post_forward_mesh_info) for group in self._groups]
         for group in self._groups:
             _check_group(group)
-        meshes = {info.mesh for info, _ in self._infos}
+        meshes = {group.mesh_info.mesh for group in self._groups}
         if len(meshes) != 1 or any(len(_parameter_groups(state)) > 1 for state in self._states):
             raise ValueError("Compression needs all of a model's modules sharded on the same mesh.")
-        info = self._infos[0][0]
+        info = self._groups[0].mesh_info
         self.replicas: dist.ProcessGroup = info.replicate_process_group
         self.shards: dist.ProcessGroup = info.shard_process_group
         self.device: torch.device = self._groups[0].device
@@ -100,8 +100,9 @@ class ShardedModel:
             self._trained |= {names[p]: p for p in own}
             self.names_by_module.append([names[p] for p in own])
         self._frozen = {name: p for p, name in names.items() if name not in self._trained}
-        self._hooks: dict[Any, tuple[Callable[[Tensor], None], Callable[[Tensor], None] | None]] = {}
-        """For each parameter group: our all-reduce hook, and the user's."""
+        self._changes: list[tuple[Any, str, object, object]] = []
+        """The attributes that we have set: each one's owner and name, our value, and the one before."""
+        self._wrapped: list[tuple[Any, str]] = []
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -118,7 +119,7 @@ class ShardedModel:
     @property
     def reduces_between_replicas(self) -> bool:
         """Whether FSDP would do so in this backward pass. Its own switches for accumulating gradients turn that off."""
-        last = any(state._state_ctx.is_last_backward for state in self._states if state._is_root)
+        last = any(_ends_iteration(state) for state in self._states if state._is_root)
         return last and any(group.all_reduce_grads for group in self._groups)
 
     def take_over(
@@ -130,12 +131,9 @@ class ShardedModel:
             before_module: Runs on the model's stream, as the backward pass of each sharded module starts.
             reduced: Gets an index into `names_by_module` once FSDP has queued that module's reduce-scatter. It runs on
                 the stream on which FSDP then adds the result to `.grad`.
-            after_backward_pass: Runs once every `.grad` is complete.
+            after_backward_pass: Runs once every `.grad` is complete: as the pass ends, or under manual finalization
+                when the user has finalized it.
         """
-        for group, (info, post_forward) in zip(self._groups, self._infos, strict=True):
-            group.mesh_info = _without_replicas(info)
-            if post_forward == info:
-                group.post_forward_mesh_info = group.mesh_info
         due: list[bool] = []
 
         def once() -> None:
@@ -147,12 +145,22 @@ class ShardedModel:
         def follow(state: Any, final_callback: Callable[[], None]) -> Callable[[], None]:
             def callback() -> None:
                 final_callback()
-                if state._state_ctx.is_last_backward:
+                if _ends_iteration(state):
                     due.append(True)
                     # Queued, because a model may have several roots, each with a callback still to run.
                     after_backward(once)
 
             return callback
+
+        def follow_by_hand(state: Any, end_iteration: Callable[[], None]) -> Callable[[], None]:
+            def method() -> None:
+                end_iteration()
+                others_go_on = any(each._state_ctx.manual_backward_finalization_active for each in self._states)
+                if _is_finalized_by_hand(state) and not others_go_on:
+                    due.append(True)
+                    once()
+
+            return method
 
         def precede(pre_backward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
             @torch.compiler.disable
@@ -170,21 +178,34 @@ class ShardedModel:
             reduced(index)
 
         for index, (state, module) in enumerate(self._modules.items()):
-            state._pre_backward = precede(state._pre_backward)
-            state._root_post_backward_final_callback = follow(state, state._root_post_backward_final_callback)
+            self._wrap(state, "_pre_backward", precede)
+            self._wrap(state, "_root_post_backward_final_callback", functools.partial(follow, state))
+            if hasattr(module, "finalize_backward"):
+                self._wrap(state, "_end_backward_iteration", functools.partial(follow_by_hand, state))
             for group in _parameter_groups(state):
-                ours = functools.partial(all_reduce_hook, index, group._all_reduce_hook)
-                self._hooks[group] = ours, group._all_reduce_hook
-                module.set_all_reduce_hook(ours)
+                with self._changing(group):
+                    module.set_all_reduce_hook(functools.partial(all_reduce_hook, index, group._all_reduce_hook))
+                    _switch_off_all_reduce(module, group)
+
+    def _wrap(self, state: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        setattr(state, name, wrapper(getattr(state, name)))
+        self._wrapped.append((state, name))
+
+    @contextmanager
+    def _changing(self, group: Any) -> Iterator[None]:
+        """Note which of a group's attributes the block sets. FSDP's setters have no getters."""
+        before = dict(vars(group))
+        yield
+        self._changes += [(group, k, v, before[k]) for k, v in vars(group).items() if v is not before[k]]
 
     def give_back(self) -> None:
-        for group, infos in zip(self._groups, self._infos, strict=True):
-            group.mesh_info, group.post_forward_mesh_info = infos
-            ours, users = self._hooks.pop(group)
-            if group._all_reduce_hook is ours:
-                group._all_reduce_hook = users
-        for state in self._states:
-            del state._pre_backward, state._root_post_backward_final_callback
+        """Undo `take_over`. What the user has set since then stays."""
+        for group, name, ours, before in self._changes:
+            if getattr(group, name) is ours:
+                setattr(group, name, before)
+        for state, name in self._wrapped:
+            delattr(state, name)
+        self._changes, self._wrapped = [], []
 
     def _check_unchanged(self) -> None:
         for group in self._groups:
@@ -215,23 +236,50 @@ def _check_torch(states: list[Any]) -> None:
     if missing or torch.__version__ < _OLDEST_TORCH:
         cause = f"its FSDP2 lacks {', '.join(sorted(missing))}" if missing else f"it needs {_OLDEST_TORCH} or later"
         raise RuntimeError(
-            f"Compression of sharded models does not fit torch {torch.__version__}: {cause}. Install torch 2.13, "
+            f"Compression of sharded models does not fit torch {torch.__version__}: {cause}. Install torch 2.16, "
             "or a newer release of gradcomp-lightning."
         )
 
 
-def _without_replicas(info: Any) -> Any:
-    """What FSDP knows of a mesh that only shards. No public switch ends its all-reduce and still fills `.grad`."""
+def _is_finalized_by_hand(state: Any) -> bool:
+    return getattr(state._state_ctx, "manual_backward_finalization", False)
+
+
+def _ends_iteration(state: Any) -> bool:
+    """Whether a root completes its gradients now. Under manual finalization, that is outside any backward pass."""
+    return backward_id() < 0 if _is_finalized_by_hand(state) else state._state_ctx.is_last_backward
+
+
+def _takes_custom_all_reduce() -> bool:
+    return hasattr(sys.modules["torch.distributed.fsdp"].FSDPModule, "set_custom_all_reduce")
+
+
+def _as_if_replicas_agreed(tensor: Tensor, group: dist.ProcessGroup, op: dist.ReduceOp, async_op: bool = False) -> None:
+    """An all-reduce that sends nothing. The mean of its results over the replicas is the result of a real one."""
+    if op == dist.ReduceOp.SUM:
+        tensor.mul_(group.size())
+
+
+def _switch_off_all_reduce(module: Any, group: Any) -> None:
+    """Earlier releases of torch have no public switch that still fills `.grad`. They get a mesh that only shards."""
+    if _takes_custom_all_reduce():
+        module.set_custom_all_reduce(_as_if_replicas_agreed)
+        return
     from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo
 
-    plain = FSDPMeshInfo(info.mesh, shard_mesh_dim=info.shard_mesh_dim)
+    info = group.mesh_info
+    group.mesh_info = plain = FSDPMeshInfo(info.mesh, shard_mesh_dim=info.shard_mesh_dim)
     vars(plain).update({name: getattr(info, name) for name in vars(plain)})
-    return plain
+    if group.post_forward_mesh_info == info:
+        group.post_forward_mesh_info = plain
 
 
 def _check_divisor(group: Any) -> None:
-    if group.gradient_divide_factor is not None:
-        raise ValueError("Compression takes the mean over replicas. Scale the loss, not set_gradient_divide_factor().")
+    if group.gradient_divide_factor is not None and not _takes_custom_all_reduce():
+        raise ValueError(
+            f"With torch {torch.__version__}, compression takes the mean over replicas. Scale the loss in place of "
+            "set_gradient_divide_factor(), or install torch 2.16."
+        )
 
 
 def _check_group(group: Any) -> None:
