@@ -1,4 +1,5 @@
 site_name: gradcomp-lightning
+site_description: Gradient compression and DiLoCo for PyTorch Lightning, Accelerate, DDP and FSDP2 (HSDP)
 strict: true
 hooks: [docs/site_hooks.py]
 exclude_docs: |
@@ -14,10 +15,11 @@ theme:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.magiclink
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 2
+      toc_depth: 3
 
 plugins:
   - search
@@ -27,7 +29,10 @@ plugins:
           options:
             show_source: false
             show_bases: false
-            show_root_toc_entry: false
+            show_root_heading: true
+            show_root_full_path: false
+            heading_level: 3
+            extensions: [docs/site_docstrings.py]
             separate_signature: true
             merge_init_into_class: true
             filters: ["!^_"]
@@ -37,6 +42,9 @@ nav:
       - Overview: index.md
       - tutorial.md
       - try.md
+      - support.md
+      - troubleshooting.md
+      - terms.md
   - Frameworks:
       - lightning.md
       - accelerate.md
@@ -45,11 +53,14 @@ nav:
   - Guides:
       - methods.md
       - local-steps.md
+      - health.md
+      - training.md
       - checkpoints.md
       - scaling.md
       - elastic.md
       - processing.md
       - standalone.md
+      - extending.md
   - Reference:
       - configuration.md
       - api.md
