@@ -45,7 +45,7 @@ class LocalSGD(Rounds):
         self, module: nn.Module, parameters: Mapping[str, Tensor], link: Link, config: CompressionConfig
     ) -> None:
         super().__init__(module, parameters, link, config)
-        self._view = ModelView(module, self._shared_values, self._before_load, self._note_written, config.offload)
+        self._view = ModelView(module, self._shared_values, self._before_load, self._note_written)
         self._displaced: dict[str, _Displaced] = {}
         """The parameters that were loaded since the last step."""
         self.frozen: Callable[[], Mapping[str, Tensor]] = dict
@@ -119,6 +119,10 @@ class LocalSGD(Rounds):
     def show_through_shards(self, roots: Iterable[nn.Module], reshard: Callable[[nn.Module], None]) -> None:
         """For a model that gathers its parameters from shards. See `ModelView.show_through_shards`."""
         self._view.show_through_shards(roots, reshard)
+
+    def export_to_host(self) -> None:
+        """Leave offloaded weights on the host in a state dict. Only a user who asked for offload expects that."""
+        self._view.exports_to_host = True
 
     @property
     def shared_kinds(self) -> set[str]:

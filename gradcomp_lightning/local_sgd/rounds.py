@@ -168,7 +168,7 @@ class Rounds(Averager):
         return self.model.weights if self.model.replicas_diverged else {}
 
     def move_local(self, name: str, change: Tensor) -> None:
-        self.model.correct(name, change)
+        self.model.correct(name, self.model.store.copy_of(change))
 
     def shared_state(self) -> list[Tensor]:
         kinds = [pair for fragment in self.fragments for pair in fragment.outer_state.items()]

@@ -29,6 +29,12 @@ def _tensors_of(module: nn.Module, recurse: bool = False) -> dict[str, Tensor]:
     return dict(itertools.chain(parameters, module.named_buffers(recurse=recurse, remove_duplicate=False)))
 
 
+def _finish_writing_shards(tensors: Iterable[Tensor]) -> None:
+    """FSDP2 gathers on a stream that does not always wait for ours."""
+    for device in {tensor.device for tensor in tensors if is_dtensor(tensor)}:
+        wait_for(device)
+
+
 class ModelView:
     """The hooks on one model.
 
@@ -37,7 +43,6 @@ class ModelView:
         shared: For some of its parameters and buffers, returns what to show in place of those that differ.
         before_load: Hears of the parameters and buffers that `load_state_dict` is about to write.
         on_write: Hears of those that it has written, or an `editing` block, or the user through a state dict.
-        exports_to_host: Whether a state dict may hold host tensors, so that it takes no memory on the device.
     """
 
     def __init__(
@@ -46,13 +51,13 @@ class ModelView:
         shared: Callable[[Collection[Tensor]], Mapping[Tensor, Tensor]],
         before_load: Callable[[list[Tensor]], None],
         on_write: Callable[[list[Tensor]], None],
-        exports_to_host: bool,
     ) -> None:
         self._module = module
         self._shared = shared
         self._on_load = before_load
         self._on_write = on_write
-        self._exports_to_host = exports_to_host
+        self.exports_to_host = False
+        """Whether a state dict may hold host tensors, so that it takes no memory on the device."""
         self._exported: dict[Tensor, tuple[Tensor, int]] = {}
         """What the latest state dicts hold in place of each tensor, with its version."""
         self._hidden: dict[Tensor, Tensor] = {}
@@ -109,20 +114,22 @@ class ModelView:
                 else:
                     self._hidden[tensor] = tensor.data
                     tensor.data = value.to(tensor, copy=copy)
-        for device in {tensor.device for tensor in shared if is_dtensor(tensor)}:
-            wait_for(device)  # FSDP2 gathers on a stream that does not always wait for ours.
+        _finish_writing_shards(shared)
         return shared
 
     def _hide(self, module: nn.Module) -> None:
         self._reshard(module)
         self._depth = max(self._depth - 1, 0)
+        if self.showing:
+            return
+        hidden, self._hidden = self._hidden, {}
         with torch.inference_mode(False):
-            while self._hidden and not self.showing:
-                tensor, local = self._hidden.popitem()
+            for tensor, local in hidden.items():
                 if is_dtensor(tensor):
                     local_data(tensor).copy_(local)
                 else:
                     tensor.data = local
+        _finish_writing_shards(hidden)
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -148,7 +155,7 @@ class ModelView:
         for key, tensor in tensors.items():
             if tensor in shared:
                 value = shared[tensor]
-                device = value.device if self._exports_to_host and not is_dtensor(tensor) else tensor.device
+                device = value.device if self.exports_to_host and not is_dtensor(tensor) else tensor.device
                 state[key] = sharded_like(value.to(device, tensor.dtype), tensor)
                 self._exported[tensor] = state[key], version_of(state[key])
 

@@ -1,5 +1,7 @@
 """Where the state lives changes no result, and neither does the size of the pieces that are worked on."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
@@ -92,6 +94,17 @@ def test_between_steps_the_large_state_is_on_the_host():
         assert all(model.store.is_offloaded(tensor) and tensor.is_cpu for tensor in state if tensor.numel() >= 1000)
 
     on_ranks(run)
+
+
+def test_the_host_does_not_wait_for_the_copies_in_a_step():
+    def run(rank):
+        ddp, optimizer, _ = wrap(mlp(), "slow-link:offload=true", adamw)
+        train(ddp, optimizer, rank, range(12))
+        with mock.patch.object(offload.HostStore, "wait") as wait:
+            train(ddp, optimizer, rank, range(12, 30))
+        return wait.call_count
+
+    assert on_ranks(run) == [0, 0]
 
 
 def test_pieces_give_what_whole_fragments_give():
