@@ -79,6 +79,8 @@ class Sync:
         """Those that the user has attached, with our hooks on each."""
         self._rank_state = RankState(module, self._optimizers)
         self._in_pass = False
+        self._loaded = False
+        """Whether a state has been loaded that the ranks have yet to compare."""
         self.removed = False
         """Whether `remove` has been called."""
         self._start_averager(config)
@@ -209,7 +211,8 @@ class Sync:
         The model, the optimizers and the scaler may be loaded before or after.
 
         Args:
-            state: What this rank's `state_dict` returned. An empty one starts afresh.
+            state: What this rank's `state_dict` returned. An empty one starts afresh. With local steps, all ranks
+                must load states of one step, or the next backward pass raises.
 
         Raises:
             ValueError: It was written by a newer release.
@@ -217,13 +220,17 @@ class Sync:
         check_version(state)
         if self._requested.auto and "chosen" in state:
             chosen = resolve_config(state["chosen"])
-            self._switch(dataclasses.replace(chosen, ranks_per_machine=self._requested.ranks_per_machine))
+            offload = chosen.offload or (self._requested.offload and chosen.local_steps > 1)
+            self._switch(
+                dataclasses.replace(chosen, ranks_per_machine=self._requested.ranks_per_machine, offload=offload)
+            )
             announce(f"auto keeps its choice from the checkpoint: {describe(chosen)!r}.", self.link.rank)
         else:
             self._switch(self._requested)
         if note := self.averager.load_state_dict(state):
             announce(note, self.link.rank)
         self._rank_state.load_state_dict(state.get("own", {}) if self.config.local_steps > 1 else {})
+        self._loaded = self._requested.may_take_local_steps
 
     def remove(self) -> None:
         """Take our hooks off the model and the optimizers."""
@@ -246,6 +253,8 @@ class Sync:
         self.averager: GradientAverager | LocalSGD
         if config.local_steps > 1:
             self.averager = LocalSGD(self._module, self._parameters, self.link, config)
+            if self._requested.offload:  # "auto" may turn it on too, and must not change what a state dict holds.
+                self.averager.export_to_host()
         else:
             self.averager = GradientAverager(self._parameters, self.link, config)
         for optimizer in self._optimizers:
@@ -268,7 +277,7 @@ class Sync:
     def _count_step(self) -> None:
         self.meter.steps += 1
         if isinstance(self._health, LocalDrift):
-            self._health.after_step(self.averager.shared_weights())
+            self._health.after_step()
 
     def _switch(self, config: CompressionConfig) -> None:
         if config is not self.config and config != self.config:
@@ -287,8 +296,22 @@ class Sync:
 
     def _begin_pass(self, joined: bool = False) -> None:
         """`joined`: this rank has run out of inputs under `join()`, and only stands in for a pass."""
+        if self._loaded:
+            self._require_one_step()
         self._in_pass = True
         self.drift.before_pass(self.averager, self._optimizers, joined)
+
+    def _require_one_step(self) -> None:
+        """Ranks at different steps of a round would start collectives that do not match. The host waits."""
+        step = self.averager.local_step + self.config.warmup_steps if isinstance(self.averager, LocalSGD) else 0
+        uncounted = Link(self.group, self.link.device)
+        steps = uncounted.all_gather(torch.tensor(step, device=self.link.device)).tolist()
+        if len(set(steps)) > 1:
+            raise ValueError(
+                f"The ranks have loaded compression states of different steps: {steps}, by rank. Load files of one "
+                "save, or read them with restore_rank_state, which keeps what fits together."
+            )
+        self._loaded = False
 
     def _end_pass(self, joined: bool = False) -> None:
         self.meter.add(dense_bytes=self._dense_bytes)

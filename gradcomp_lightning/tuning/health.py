@@ -17,6 +17,7 @@ from gradcomp_lightning.comm.objects import world_rank
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.device import HostCopy
+from gradcomp_lightning.local_sgd.rounds import Rounds
 from gradcomp_lightning.spec import describe
 from gradcomp_lightning.torch_compat import local_shard
 
@@ -198,15 +199,18 @@ class LocalDrift(Health):
 
     key = "compression/drift"
 
+    def __init__(self, averager: Rounds) -> None:
+        super().__init__(averager)
+        self._model, self._global = averager.model, averager.model.weights
+
     @torch.no_grad()
-    def after_step(self, shared: Mapping[str, Tensor]) -> None:
-        """`shared` are the global weights, or empty while the ranks hold the same."""
-        if not self._turns or not shared:
+    def after_step(self) -> None:
+        if not self._turns or not self._model.replicas_diverged:
             return
         self._passes += 1
         if self._passes not in _DRIFT_PASSES:
             return
-        weights = self._samples(shared)
+        weights = torch.stack([_sample(self._model.store.fetch(self._global[name])).clone() for name in self._turns[0]])
         squares = torch.stack([self._samples(self._parameters) - weights, weights]).square().sum(2)
         self._squares: Tensor = squares if self._passes == _DRIFT_PASSES[0] else self._squares + squares
         if self._passes == WINDOW:

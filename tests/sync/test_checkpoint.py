@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gradcomp_lightning.sync.checkpoint import load_rank_state, save_rank_state
-from tests.models import loss_at, mlp, weights_of, wrap
+from tests.models import loss_at, mlp, train, weights_of, wrap
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 
 
@@ -68,7 +68,7 @@ def test_under_local_steps_a_rank_keeps_its_optimizer_scaler_and_buffers_though_
         torch.nn.utils.parametrizations.spectral_norm(model[2])
         return *wrap(model, "slow-link", torch.optim.Adam, scaler), scaler
 
-    def train(parts, steps, rank):
+    def advance(parts, steps, rank):
         ddp, optimizer, _, scaler = parts
         for step in steps:
             optimizer.zero_grad()
@@ -78,15 +78,38 @@ def test_under_local_steps_a_rank_keeps_its_optimizer_scaler_and_buffers_though_
         return weights_of(ddp), scaler.get_scale()
 
     def first_half(rank):
-        train(parts := build(), range(5), rank)
-        return through_file([part.state_dict() for part in parts]), train(parts, range(5, 11), rank)
+        advance(parts := build(), range(5), rank)
+        return through_file([part.state_dict() for part in parts]), advance(parts, range(5, 11), rank)
 
     def second_half(rank):
         states = [first[rank if index == 2 else 0][0][index] for index in range(4)]
         for part, state in list(zip(parts := build(), states, strict=True))[:: 1 if rank == 0 else -1]:
             part.load_state_dict(state)
         assert_identical(parts[2].state_dict()["own"]["scaler"], states[2]["own"]["scaler"])
-        return train(parts, range(5, 11), rank)
+        return advance(parts, range(5, 11), rank)
 
     first = on_ranks(first_half)
     assert_identical(on_ranks(second_half), [end for _, end in first])
+
+
+def test_local_steps_refuse_states_of_different_steps():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link")
+        states = []
+        for step in range(3):
+            train(ddp, optimizer, rank, [step])
+            states.append(sync.state_dict())
+        sync.load_state_dict(states[1 + rank])
+        with pytest.raises((ValueError, RuntimeError), match=r"different steps: \[2, 3\].*restore_rank_state"):
+            train(ddp, optimizer, rank, [3])
+
+    on_ranks(run)
+
+
+def test_auto_takes_offload_from_the_user_though_the_checkpoint_had_none():
+    def run(rank):
+        _, _, sync = wrap(mlp(), "auto:offload=true")
+        sync.load_state_dict(sync.state_dict() | {"chosen": "slow-link"})
+        return sync.config.local_steps, sync.config.offload
+
+    assert on_ranks(run) == [(6, True)] * 2
