@@ -7,6 +7,9 @@ OLDEST_VENV := PYENV_VERSION=$(OLDEST_PYTHON) $(UV) venv --clear --python $(OLDE
 ELASTIC_TESTS := tests/elastic tests/test_race.py::test_torchfts_diloco_without_an_outer_step_is_plain_averaging
 GPU_TESTS := tests/ops tests/methods tests/engine tests/local_sgd tests/sync/test_invariants.py tests/sync/test_fsdp.py
 
+# uv compiles no bytecode. Without a cache of it, each of the tests' many processes would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest lint docs gpu install
 
 demo: install
@@ -23,7 +26,7 @@ test-oldest: install
 	$(OLDEST_VENV) .venv-oldest
 	$(UV) pip compile --python .venv-oldest --resolution lowest-direct --no-deps --all-extras pyproject.toml \
 		-o .venv-oldest/floors.txt
-	$(UV) pip install --compile-bytecode --python .venv-oldest -r .venv-oldest/floors.txt --group test -e .
+	$(UV) pip install --python .venv-oldest -r .venv-oldest/floors.txt --group test -e .
 	.venv-oldest/bin/python -m pytest -q -n 2 $(TESTS)
 
 lint: install
@@ -51,11 +54,11 @@ install: .venv/installed
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install uv
-	$(UV) pip install --compile-bytecode --python .venv -r requirements-dev.txt -e .
+	$(UV) pip install --python .venv -r requirements-dev.txt -e .
 	touch $@
 
 .venv-elastic/installed: .venv/installed
 	$(OLDEST_VENV) .venv-elastic
-	$(UV) pip install --compile-bytecode --python .venv-elastic -c requirements-dev.txt -e '.[elastic,lightning,transformers]' \
+	$(UV) pip install --python .venv-elastic -c requirements-dev.txt -e '.[elastic,lightning,transformers]' \
 		cloudpickle hypothesis pytest pytest-timeout pytest-xdist scikit-learn
 	touch $@
