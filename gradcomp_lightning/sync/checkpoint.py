@@ -151,10 +151,10 @@ def without_run(content: Mapping[str, Any]) -> State:
     return {key: value for key, value in content.items() if key != RUN_KEY}
 
 
-def read_state(file: IO[bytes] | pathlib.Path, name: str) -> State:
+def read_state(file: IO[bytes] | pathlib.Path, name: str, device: str = "cpu") -> State:
     """Load a rank's state, and unpickle nothing but tensors and plain data. A path's tensors are read on demand."""
     try:
-        return torch.load(file, "cpu", weights_only=True, mmap=isinstance(file, pathlib.Path))
+        return torch.load(file, device, weights_only=True, mmap=isinstance(file, pathlib.Path))
     except Exception as error:
         raise ValueError(f"{name} is damaged, or is not a compression state: {error}") from error
 
@@ -189,9 +189,9 @@ class RankFiles:
     def open(self, name: str) -> IO[bytes]:
         return self.filesystem.open(self._file(name), "rb")
 
-    def _content(self, name: str) -> State:
+    def _content(self, name: str, device: str = "cpu") -> State:
         with self.open(name) as file:
-            return read_state(file, self._file(name))
+            return read_state(file, self._file(name), device)
 
     def _shared_file_in(self, content: Mapping[str, Any]) -> str | None:
         if _SHARED_KEY not in content:
@@ -200,8 +200,8 @@ class RankFiles:
         return posixpath.basename(content[_SHARED_KEY]["name"])
 
     def shared_file_of(self, name: str) -> str | None:
-        """The name of the shared file that a rank file needs."""
-        return self._shared_file_in(self._content(name))
+        """The name of the shared file that a rank file needs. No tensor is read."""
+        return self._shared_file_in(self._content(name, "meta"))
 
     def read(self, rank: int, world_size: int) -> State:
         content = self._content(rank_file_name(rank, world_size))
@@ -220,9 +220,17 @@ class RankFiles:
         name = rank_file_name(rank, world_size)
         self._write(state, name, f"{name}.part")
         for match in self._named(SHARED_FILE_NAME):
-            if (int(match["run"]), int(match["steps"])) < (run, steps):
-                with contextlib.suppress(FileNotFoundError):  # Ranks that share the disk all get here.
+            if (int(match["run"]), int(match["steps"])) < (run, steps) and not self._is_needed(match[0], world_size):
+                with contextlib.suppress(FileNotFoundError):  # Several ranks that share the disk may get here.
                     self.filesystem.rm(self._file(match[0]))
+
+    def _is_needed(self, shared: str, world_size: int) -> bool:
+        """Whether a rank has yet to replace a file that names this shared one."""
+        for rank in self.ranks_by_world_size().get(world_size, ()):
+            with contextlib.suppress(OSError, ValueError):
+                if self.shared_file_of(rank_file_name(rank, world_size)) == shared:
+                    return True
+        return False
 
     def _write(self, content: Mapping[str, Any], name: str, unfinished: str) -> None:
         try:

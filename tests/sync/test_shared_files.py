@@ -73,6 +73,12 @@ def test_tensors_that_differ_after_all_are_both_kept_and_a_later_save_replaces_t
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_a_save_that_only_one_rank_has_made_leaves_the_others_state_readable(states, tmp_path):
+    save_all(states, tmp_path)
+    save_rank_state(states[0] | {"steps": 99}, tmp_path, 0, 2)
+    assert_same(load_rank_state(tmp_path, 1, 2), states[1])
+
+
 def test_it_is_fetched_from_another_machine_and_its_loss_is_named(states, tmp_path):
     save_all(states, tmp_path / "0")
     for restored, state in zip(on_ranks(lambda rank: restore_rank_state(tmp_path / str(rank))), states, strict=True):
