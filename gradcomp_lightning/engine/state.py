@@ -15,6 +15,7 @@ from torch import Tensor
 from gradcomp_lightning.common import require_version
 from gradcomp_lightning.engine.divided import GatheredGroup, OwnedGroup
 from gradcomp_lightning.engine.engine import Engine, Snapshot
+from gradcomp_lightning.engine.exchange import Machine
 
 STATE_VERSION = 3
 State = dict[str, Any]
@@ -36,8 +37,19 @@ def save_state(engines: Sequence[Engine]) -> State:
     return {"version": STATE_VERSION, "tensors": tensors}
 
 
-def _place(group: OwnedGroup) -> str:
-    return f"{group.machine.rank} of {group.machine.size}"
+def _place(machine: Machine) -> str:
+    return f"{machine.rank} of {machine.size}"
+
+
+def is_of_another_place(state: Mapping[str, Any], machine: Machine | None) -> bool:
+    """Whether a rank's state, which may hold several syncs', has a method's state for pieces of another owner.
+
+    Only the mean of all ranks' states keeps that. A residual is kept either way.
+    """
+    if "tensors" not in state:
+        return any(is_of_another_place(part, machine) for part in state.values() if isinstance(part, Mapping))
+    pieces = (item for entry in state["tensors"].values() for item in entry.get("owned", {}).items())
+    return any(place != (machine and _place(machine)) and set(piece["state"]) - {"residual"} for place, piece in pieces)
 
 
 def _rows(group: OwnedGroup, name: str) -> list[int]:
@@ -50,7 +62,7 @@ def _set_piece_apart(entry: State, group: OwnedGroup, name: str, shape: Sequence
         state.update({kind: tensor.to("cpu", copy=True) for kind, tensor in group.loaded[name].items()})
         return
     piece = {kind: state.pop(kind) for kind in list(state) if kind != "live_rows"}
-    entry["owned"] = {_place(group): {"shape": list(shape), "rows": _rows(group, name), "state": piece}}
+    entry["owned"] = {_place(group.machine): {"shape": list(shape), "rows": _rows(group, name), "state": piece}}
 
 
 def own_state(entry: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -119,7 +131,7 @@ def _load_tensor(engine: Engine, name: str, views: Mapping[str, Tensor], entry: 
     group = engine.group_of[name]
     assert group.method is not None
     same_method = entry["method"] == group.method.name
-    piece = entry.get("owned", {}).get(_place(group)) if isinstance(group, OwnedGroup) else None
+    piece = entry.get("owned", {}).get(_place(group.machine)) if isinstance(group, OwnedGroup) else None
     fits = isinstance(group, OwnedGroup) and piece and piece["rows"] == _rows(group, name)
     if fits and piece and len(entry["owned"]) == 1:
         kinds = entry["state"] | piece["state"]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradcomp_lightning.comm.objects import all_gather_object, begin_run, broadcast_object, send_file, world_rank
 from gradcomp_lightning.common import announce
-from gradcomp_lightning.engine.state import State
+from gradcomp_lightning.engine.state import State, is_of_another_place
 from gradcomp_lightning.sync.base import Sync
 from gradcomp_lightning.sync.checkpoint import (
     RANK_LOCAL_KEYS,
@@ -38,7 +38,8 @@ def restore_rank_state(directory: Location, advice: str = "", into: Sync | Itera
     Args:
         directory: A local path or an fsspec URL. Each machine may have its own.
         advice: A sentence to end the notice with, if the resume is not exact.
-        into: The sync that will load the state, or several. It is needed to resume on another number of shards.
+        into: The sync that will load the state, or several. It is needed to resume on another number of shards, or of
+            ranks in a machine.
 
     Returns:
         What `sync.load_state_dict` takes. If a rank's file is lost, damaged or of another save, every rank gets only
@@ -71,10 +72,17 @@ def _shardings_of(syncs: Iterable[Sync]) -> list[Sharding]:
     return [Sharding(sync.averager.parameters) for sync in syncs]
 
 
+def _own_states_fit(state: State, syncs: Sequence[Sync]) -> bool:
+    """Whether every rank has the shard, and the place in its machine, that its own state is of."""
+    moved = bool(syncs) and all(is_of_another_place(state, sync.link.inside) for sync in syncs)
+    return not any(all_gather_object(moved or is_of_other_shards(state, _shardings_of(syncs))))
+
+
 def pick_state(states: Sequence[State], world_size: int, syncs: Iterable[Sync]) -> State:
     """Return what `collect_state` would, where every rank has all the saved ranks' `states`."""
+    syncs = list(syncs)
     shardings = _shardings_of(syncs)
-    if len(states) == world_size and not any(all_gather_object(is_of_other_shards(states[world_rank()], shardings))):
+    if len(states) == world_size and _own_states_fit(states[world_rank()], syncs):
         return states[world_rank()]
     _announce_mean(len(states), world_size)
     return mean_state(needed_part(state, shardings) for state in states)
@@ -83,8 +91,8 @@ def pick_state(states: Sequence[State], world_size: int, syncs: Iterable[Sync]) 
 def collect_state(folders: Iterable[Location], syncs: Iterable[Sync] = ()) -> State:
     """Return this rank's newest state in any machine's first folder that has rank files. It is empty if there is none.
 
-    On another number of ranks, or if the `syncs` are sharded otherwise, it is the mean of all states or, if some are
-    lost, the outline of one.
+    On another number of ranks, or if the `syncs` are sharded or dealt to machines otherwise, it is the mean of all
+    states or, if some are lost, the outline of one.
     """
     candidates = list(map(RankFiles, folders))
     files = next((each for each in candidates if each.ranks_by_world_size()), candidates[0])
@@ -95,10 +103,11 @@ def collect_state(folders: Iterable[Location], syncs: Iterable[Sync] = ()) -> St
     if len(sizes) > 1:
         ours = [(progress_of(_read(files, min(ranks), size)), size) for size, ranks in listings[rank].items()]
         sizes = {max(itertools.chain(*all_gather_object(ours)))[1]}
+    syncs = list(syncs)
     shardings = _shardings_of(syncs)
     if sizes <= {world_size}:
         own = _own_state(files, rank, world_size)
-        if not any(all_gather_object(is_of_other_shards(own, shardings))):
+        if _own_states_fit(own, syncs):
             return own
         del own
     (size,) = sizes

@@ -121,6 +121,21 @@ def test_each_ranks_own_state_or_their_mean_keeps_the_mean_residual_on_any_topol
     on_ranks(run, 4)
 
 
+def test_a_methods_state_survives_another_number_of_ranks_in_a_machine(tmp_path):
+    def run(rank):
+        ddp, _, sync = two_by_two("ef21")
+        delivered = deliver(ddp, gradients_at(0, rank))
+        save_rank_state(sync.state_dict(), tmp_path, rank, 4)
+        torch.distributed.barrier()
+        assert_identical(tensors_of(restore_rank_state(tmp_path, into=sync)), tensors_of(sync.state_dict()))
+        lines, (_, _, flat) = Lines(), wrap(Probe(SHAPES), config("ef21", ranks_per_machine=1))
+        flat.load_state_dict(restore_rank_state(tmp_path, into=flat))
+        assert "Dropped" not in lines.text
+        assert_identical(tensors_of(flat.state_dict())["weights.0"]["estimate"], delivered[0].cpu())
+
+    on_ranks(run, 4)
+
+
 def test_a_lost_file_costs_only_its_own_ranks_residuals(tmp_path):
     def run(rank):
         ddp, _, sync = two_by_two("default")
