@@ -102,21 +102,23 @@ def widen(link: Link, batches: int) -> None:
     meet, on some ranks only.
     """
     if 1 < link.size == dist.get_world_size():
-        slow = link.slow_part
-        copies = _COPIES.setdefault(slow.group, [slow.group] if link.between else [])
-        while len(copies) < batches:
-            copies.append(_our_part(Link(slow.group, link.device), [list(range(slow.size))]))
-        slow.outbox.groups = copies[:batches]
+        link.slow_part.outbox.groups = _own_groups(link, batches)
     elif link.reserved_groups:
         link.slow_part.outbox.groups = list(link.reserved_groups[:batches])
 
 
 def reserve_groups(link: Link, batches: int) -> None:
     """Make the process groups for a later `widen` of a link over part of the world. The whole world must call it."""
+    link.reserved_groups = _own_groups(link, batches)
+
+
+def _own_groups(link: Link, count: int) -> list[dist.ProcessGroup]:
+    """So many over the ranks of the slow part. Its group is one of them only if we have made it."""
     slow = link.slow_part
-    link.reserved_groups = copies = _COPIES.setdefault(slow.group, [slow.group])
-    while len(copies) < batches:
+    copies = _COPIES.setdefault(slow.group, [slow.group] if link.between else [])
+    while len(copies) < count:
         copies.append(_our_part(Link(slow.group, link.device), [list(range(slow.size))]))
+    return copies[:count]
 
 
 def open_link(group: dist.ProcessGroup, device: torch.device, ranks_per_machine: int | None = None) -> Link:

@@ -153,7 +153,9 @@ def test_every_step_compression_waits_for_nothing_but_its_own_rounds(loop):
 
 
 def sharded_loop(spec, watch):
-    model = fully_shard(watch(network(nn.LayerNorm)), mesh=hybrid_mesh("cpu", 2))
+    """It also sums a number over the replicas in every step, as a user who logs the loss does."""
+    model = fully_shard(watch(network(nn.LayerNorm)), mesh=(mesh := hybrid_mesh("cpu", 2)))
+    model.register_forward_pre_hook(lambda *_: dist.all_reduce(torch.zeros(1), group=mesh.get_group("replicate")))
     register_compression(model, spec, optimizer := torch.optim.AdamW(model.parameters()))
     own_loop(model, optimizer, torch.Tensor.backward)
 
@@ -166,7 +168,9 @@ def test_under_fsdp2_no_step_waits_for_another_machine(spec, ranks):
         sharded_loop(spec, trace.clock)
         steady = [each for each in trace.collectives if each.started in STEADY]
         between = [each for each in steady if max(dist.get_process_group_ranks(each.group)) > 1]
-        return [each.awaited - each.started for each in between if each.awaited is not None]
+        ours = [each for each in between if (each.name, each.nbytes) != ("all-reduce", 4)]
+        assert len(between) - len(ours) == len(STEADY)
+        return [each.awaited - each.started for each in ours if each.awaited is not None]
 
     waits = on_ordered_ranks(run, ranks)
     assert len(waits) > len(STEADY) / 2
