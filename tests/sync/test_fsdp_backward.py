@@ -107,6 +107,17 @@ def test_a_module_that_is_reduced_again_after_it_was_sent_loses_nothing():
     on_ranks(run)
 
 
+def test_a_module_that_only_one_replica_reused_at_first_is_awaited_by_both():
+    def run(rank):
+        with small_groups():
+            model, optimizer, _ = stack(hybrid_mesh(DEVICE.type, 1), "none")
+        for again in (rank == 1, True, False):
+            step(model, optimizer, rank, again)
+        return whole_weights(model)
+
+    assert_identical(*on_ranks(run))
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 itself does not recover")
 def test_a_pass_that_an_error_cuts_short_leaves_no_trace():
     def fail(*_):

@@ -68,7 +68,7 @@ class ShardedGradients:
     """Switches off FSDP's all-reduce between replicas, and tells `driver` of each backward pass.
 
     Modules are submitted in one order on all ranks, so a replica may leave some unused. The first pass shows that
-    order, and how often each module is reduced, and so it submits everything at its end.
+    order, and how often any replica reduces each module, and so it submits everything at its end.
     """
 
     def __init__(self, sharded: ShardedModel, driver: Driver) -> None:
@@ -204,6 +204,10 @@ class ShardedGradients:
     def _learn_from(self, current: _Pass) -> None:
         if self._most_reductions is None:
             seen = [module for module in current.reductions if self._names[module]]
-            order = torch.tensor(list(dict.fromkeys(seen + self._order)), device=self._sharded.device)
-            self._order = Link(self._sharded.replicas, self._sharded.device).broadcast(order).tolist()
-        self._most_reductions = (self._most_reductions or Counter()) | current.reductions
+            order = list(dict.fromkeys(seen + self._order))
+            counts = [current.reductions[module] for module in range(len(self._names))]
+            replicas = Link(self._sharded.replicas, self._sharded.device)
+            everyone = replicas.all_gather(torch.tensor(order + counts, device=self._sharded.device))
+            self._order = everyone[0, : len(order)].tolist()
+            self._most_reductions = Counter(dict(enumerate(everyone[:, len(order) :].amax(0).tolist())))
+        self._most_reductions |= current.reductions
