@@ -42,6 +42,12 @@ class Input:
 
 
 _GPT2_LAYER: list[Shape] = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
+_RESNET_STAGES: list[Shape] = [
+    shape
+    for width, blocks in ((64, 3), (128, 4), (256, 6))
+    for shape in [(width, 4 * width, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1), (width,), (4 * width,)]
+    * blocks
+]
 INPUTS = {
     "25MiB": Input(_matrix(25)),
     "16KiB": Input(_matrix(1 / 64)),
@@ -52,6 +58,11 @@ INPUTS = {
     "mostly-zero": Input(_matrix(25), fill=lambda x: x.normal_().mul_(torch.rand_like(x) < 0.001)),
     "all-equal": Input(_matrix(25), fill=lambda x: x.fill_(0.25)),
     "500-tensors": Input([(102, 128)] * 500),
+    "500-shapes": Input([(32 + index % 149, 40 + index % 167) for index in range(500)]),
+    "convolutions": Input(_RESNET_STAGES),
+    "vector": Input([(6_500_003,)]),
+    "thin": Input([(1_300_000, 5)]),
+    "transposed": Input([(1024, 6400)], fill=lambda x: x.normal_().T),
     "gpt2": Input([(50257, 768), (1024, 768), *_GPT2_LAYER * 12]),
 }
 

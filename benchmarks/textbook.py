@@ -74,9 +74,10 @@ def _low_rank(rounding: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
     def compress(x: Tensor) -> Tensor:
         if x.ndim < 2:
             return rounding(x)
-        start = torch.linalg.qr(torch.randn(x.shape[1], PowerSGD().rank_for(*x.shape), device=x.device)).Q
-        basis = torch.linalg.qr(rounding(x @ start)).Q
-        return basis @ rounding(basis.T @ x)
+        matrix = x.flatten(1)
+        start = torch.linalg.qr(torch.randn(matrix.shape[1], PowerSGD().rank_for(*matrix.shape), device=x.device)).Q
+        basis = torch.linalg.qr(rounding(matrix @ start)).Q
+        return (basis @ rounding(basis.T @ matrix)).view_as(x)
 
     return compress
 

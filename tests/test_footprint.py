@@ -61,7 +61,7 @@ def test_host_memory_is_counted_but_not_touched():
 @pytest.mark.parametrize(
     ("spec", "replicas", "shards"),
     [
-        *((spec, 1, 1) for spec in ("default", "ef21", "topk:residual_dtype=bf16", "slow-link")),
+        *((spec, 1, 1) for spec in ("default", "ef21", "topk:residual_dtype=bf16", "fast-link")),
         ("default", 4, 1),
         ("default", 1, 4),
         ("fast-link:sync_delay=2", 2, 1),

@@ -104,7 +104,9 @@ class Forecast:
             seconds, sent, hops = rehearse(config, sample.infos, parties, device)
             if sample is model:  # Padding, scales and flags weigh on a small model.
                 saving *= ring_bytes(model.nbytes, parties) / sent / part.saving
-            codec = seconds * model.entries / sample.entries / cluster.ranks_per_machine
+            # A machine's replicas divide the codec. But most of the work of local steps is each one's own outer step.
+            workers = cluster.shards if config.local_steps > 1 else cluster.ranks_per_machine
+            codec = seconds * model.entries / sample.entries / workers
             cost = cost._replace(saving=saving, codec=codec, hops=hops)
         return self.with_stages(config, cost)
 
@@ -186,6 +188,7 @@ class Forecast:
                 memory += f"{card / GB:>15,.1f}{host / GB:>7,.0f}"
             yield f"  {label:<26}{cost.saving:>11,.0f}x{times}{speed_ups}{memory}"
         yield f"'To a loss' counts the steps that compression adds. 'auto' would choose {best_preset(job, costs)[0]!r}."
+        yield "The times are without offload. 'host' is what offload pins on a machine, in GB."
         if self.device is None:
             yield f"There is no GPU here, so the default's codec is taken as {CODEC_SHARE:.0%} of a step."
         if self.training_bytes is None:
