@@ -102,7 +102,8 @@ class CompressionSync(Sync):
     def _before_forward(self) -> None:
         if torch.is_grad_enabled():
             internals.check_forward(self._ddp)
-            if self.averager.shared_weights() and (unfrozen := self._unfrozen.take()):
+            diverged = isinstance(self.averager, LocalSGD) and self.averager.model.replicas_diverged
+            if diverged and (unfrozen := self._unfrozen.take()):
                 self._add_to_local_steps(unfrozen)
             self._unfrozen.before_forward()
             if not self._has_special:  # The status tells nothing of those.
