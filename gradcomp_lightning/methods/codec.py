@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, accumulate, mix_seed
+from gradcomp_lightning.ops.hashing import GOLDEN
 from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import put
 from gradcomp_lightning.ops.wire import check_finite
@@ -133,10 +134,16 @@ class CodecStep:
         """This seed changes with each step, and is the same on all ranks."""
         return mix_seed(self.number, self.context.seed)
 
+    @cached_property
+    def shared_seeds_alone(self) -> Tensor:
+        """These are the `shared_seed` that each tensor would have alone, by the context's `tensor_seeds`."""
+        salts = torch.tensor(self.context.tensor_seeds, device=self.number.device)
+        return mix_seed(self.number + salts * (GOLDEN - 2**64), 0)  # A salt moves the seed by that many strides.
+
     def seeded_runs(self, sizes: Sequence[int]) -> list[tuple[range, Tensor, int]]:
         """Return the runs of equal tensors that draw together, each with its seed and its first index under that."""
-        if seeds := self.context.tensor_seeds:
-            return [(range(index, index + 1), mix_seed(self.number, seed), 0) for index, seed in enumerate(seeds)]
+        if self.context.tensor_seeds:
+            return [(range(index, index + 1), seed, 0) for index, seed in enumerate(self.shared_seeds_alone)]
         return [(run, self.shared_seed, run.start) for run in equal_runs(sizes)]
 
     @cached_property
@@ -260,7 +267,7 @@ class WireCodec(Codec):
         self.layout = wire.layout
         self.keeps_zeros = wire.keeps_zeros
         self.random = random
-        self.splits = wire.splits and not random  # A tensor's noise would depend on its neighbours.
+        self.splits = wire.splits
 
     def fields(self) -> dict[str, Field]:
         return self.wire.fields()

@@ -8,7 +8,8 @@ import torch
 
 from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod, nearest_grid
 from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Rounds, Summed
-from gradcomp_lightning.ops import Field, Grid, Layout, Shape, accumulate, settle
+from gradcomp_lightning.ops import Field, Grid, Layout, Payload, Shape, accumulate, settle
+from gradcomp_lightning.ops.wire import split_evenly
 from gradcomp_lightning.settings import one_of
 
 
@@ -64,8 +65,13 @@ class Quantization(BlockMethod, name="quantization"):
 class HalfCodec(Codec):
     """This codec all-reduces in bf16. That has the range of fp32, so the sum cannot overflow where fp32 would not."""
 
+    splits = True
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+
+    def split(self, payload: Payload) -> list[Payload]:
+        return split_evenly(payload, self.layout)
 
     def fields(self) -> dict[str, Field]:
         return {"values": Field(torch.bfloat16, self.layout.size)}

@@ -22,7 +22,7 @@ from gradcomp_lightning.methods.codec import (
     check_fields,
 )
 from gradcomp_lightning.methods.interleaved import SHARDED_BYTES, ListingCodec
-from gradcomp_lightning.ops import Field, Layout, Payload, Shape, ThresholdWire, accumulated
+from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Source, ThresholdWire, accumulated
 from gradcomp_lightning.ops.primitives import norms
 
 _RMS_MULTIPLE = 2.0
@@ -68,8 +68,15 @@ class Threshold(CompressionMethod, name="threshold"):
         return ThresholdCodec(Layout(shapes, 1, context.device), self.threshold)
 
 
+def _list_bytes(entries: int, chunks: int) -> int:
+    """An entry takes an int16 index and an fp32 value, and a chunk an int16 count."""
+    return 6 * entries + 2 * chunks
+
+
 class ThresholdCodec(ListingCodec, Codec):
     """Ranks first tell each other how many entries pass. If a list of them would be no smaller, they go dense."""
+
+    splits = True
 
     def __init__(self, layout: Layout, threshold: float | None) -> None:
         self.layout = layout
@@ -82,10 +89,7 @@ class ThresholdCodec(ListingCodec, Codec):
 
     def _goes_dense(self, total: int, weight: float = 1.0) -> bool:
         """`weight` is what a byte of a list costs on the link, against one of an all-reduce."""
-        sparse_bytes = 0
-        for dtype, length in self.wire.fields().values():
-            sparse_bytes += dtype.itemsize * (total if length is None else length)
-        return weight * sparse_bytes >= 4 * self.layout.size
+        return weight * _list_bytes(total, self.wire.chunks.count) >= 4 * self.layout.size
 
     @cached_property
     def _levels(self) -> Tensor:
@@ -132,10 +136,24 @@ class ThresholdCodec(ListingCodec, Codec):
 
     def replay(self, step: CodecStep) -> Rounds:
         totals = yield Gathered({"total": step.number})
-        if self._goes_dense(int(totals["total"])):
+        if self._goes_dense(int(totals["total"].sum())):
             yield Summed("values", step.out)
         else:
             yield Packed(self.wire, step.source, step.out)
+
+    def split(self, payload: Payload) -> list[Payload]:
+        """Each tensor goes dense or not as it would alone. So only parts with the same fields may be concatenated."""
+        lists = self.wire.split(payload if "indices" in payload else self.wire.encode(Source(payload["values"])))
+        totals = payload["total"].new_tensor([len(part["values"]) for part in lists]).split(1)
+        parts = []
+        for part, total, size in zip(lists, totals, self.layout.sizes, strict=True):
+            if _list_bytes(len(part["values"]), len(part["counts"])) >= 4 * size:
+                values = part["values"].new_empty(size)
+                alone = ThresholdWire(Layout([(size,)], 1, self.layout.device))
+                alone.decode({name: field[None] for name, field in part.items()}, values)
+                part = {"values": values}
+            parts.append({"total": total, **part})
+        return parts
 
     def check(self, payload: Payload) -> None:
         check_fields({name: payload[name] for name in payload.keys() & {"total"}}, {"total": self.fields()["total"]})

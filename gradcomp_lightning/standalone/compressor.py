@@ -131,6 +131,8 @@ class GradientCompressor:
     def _decode(self, payloads: list[CompressedGradient], max_bytes: int | None) -> list[Tensor]:
         decoded = sum(math.prod(packed.original_shape) * packed.dtype.itemsize for packed in payloads)
         received = sum(packed.nbytes for packed in payloads)
+        if max_bytes is not None and not (isinstance(max_bytes, int | float) and max_bytes >= 0):
+            raise ValueError(f"max_bytes must be a number of bytes, or math.inf for no limit, not {max_bytes!r}.")
         limit = max(_ALWAYS_DECODED, _LARGEST_RATIO * received) if max_bytes is None else max_bytes
         if decoded > limit:
             raise ValueError(
@@ -159,7 +161,9 @@ class GradientCompressor:
     def _step(self, batch: Batch, norms: dict[str, float]) -> Iterator[CompressedGradient]:
         engine = self._pool.engine_for(batch)
         number = int(engine.steps) - self.config.warmup_steps
-        transaction, tapes = Transaction(engine, wants_means=False), []
+        # Without a residual, only decoding tells one tensor's error from the others'.
+        decodes = number >= 0 and any(len(group.names) > 1 and _unsent(group) is None for group in engine.compressed)
+        transaction, tapes = Transaction(engine, wants_means=decodes, in_place=not decodes), []
         for group in engine.groups:
             transaction.submit({name: batch[name] for name in group.names})
             tapes.append(self._recorder.take())
@@ -172,7 +176,8 @@ class GradientCompressor:
                     yield _dense(name, batch[name], data["values"], norms[name])
                 continue
             payloads = [tape] if len(group.names) == 1 else _separate(group.codec.split(tape))
-            errors, seeds = _errors(group, payloads, norms), group.context.tensor_seeds
+            self._meter.add(sent_bytes=sum(map(_nbytes, payloads)) - _nbytes(tape))
+            errors, seeds = _errors(group, batch, transaction.means), group.context.tensor_seeds
             for name, data, error, seed in zip(group.names, payloads, errors, seeds, strict=True):
                 gradient, data = batch[name], data | self._live_rows(engine, name)
                 metadata, shape = _metadata(gradient, data, error, norms[name]), tuple(gradient.shape)
@@ -233,19 +238,25 @@ def _separate(parts: list[Payload]) -> list[Payload]:
     return parts if len(parts) == 1 else [{name: field.clone() for name, field in part.items()} for part in parts]
 
 
-def _errors(group: CompressedGroup, payloads: list[Payload], norms: dict[str, float]) -> list[float]:
-    """The norm of what each tensor left in its residual."""
-    if len(payloads) == 1:
+def _unsent(group: CompressedGroup) -> Tensor | None:
+    return group.method_state[kind] if (kind := group.codec.unsent_state) else group.residual
+
+
+def _errors(group: CompressedGroup, gradients: Batch, decoded: Batch) -> list[float]:
+    """The norm of each tensor's compression error. If the group keeps no such error, it overwrites `decoded`."""
+    if len(group.names) == 1:
         return [float(group.sq_norms[ERROR]) ** 0.5]
-    unsent = group.method_state[kind] if (kind := group.codec.unsent_state) else group.residual
-    if unsent is not None:
+    if (unsent := _unsent(group)) is not None:
         return primitives.norms(group.layout.views(unsent)).tolist()
-    sent = primitives.norms([payload["values"] for payload in payloads]).tolist()
-    return [max(norms[name] ** 2 - norm**2, 0.0) ** 0.5 for name, norm in zip(group.names, sent, strict=True)]
+    return primitives.norms([decoded[name].sub_(gradients[name]) for name in group.names]).tolist()
+
+
+def _nbytes(data: Payload) -> int:
+    return sum(tensor.nbytes for tensor in data.values())
 
 
 def _metadata(gradient: Tensor, data: Payload, error: float, norm: float) -> CompressionMetadata:
-    nbytes = sum(tensor.nbytes for tensor in data.values())
+    nbytes = _nbytes(data)
     return CompressionMetadata(gradient.nbytes / nbytes if nbytes else 1.0, error, norm, time.time())
 
 

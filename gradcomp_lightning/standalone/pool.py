@@ -34,15 +34,11 @@ class EnginePool:
         self._routes: dict[TensorInfo, tuple[CompressionMethod | None, bool]] = {}
 
     def _route(self, info: TensorInfo) -> tuple[CompressionMethod | None, bool]:
-        """The tensor's method, and whether its payload and error can be told apart from others' in one batch."""
+        """The tensor's method, and whether its payload can be told apart from others' in one batch."""
         if info not in self._routes:
             method = self._config.method_for(info.name).for_tensor(info.shape, info.dtype)
-            self._routes[info] = method, method is None or self._separable(method, info.shape)
+            self._routes[info] = method, method is None or method.codec([info.shape], CodecContext()).splits
         return self._routes[info]
-
-    def _separable(self, method: CompressionMethod, shape: Shape) -> bool:
-        codec = method.codec([shape], CodecContext())
-        return codec.splits and (self._config.decay_for(method) > 0 or codec.unsent_state is not None)
 
     def batches(self, gradients: Batch) -> list[Batch]:
         """Sort tensors into those that can take a step together.

@@ -75,7 +75,7 @@ class Receiver:
         context = dataclasses.replace(_context(first), tensor_seeds=tuple(packed.seed for packed in batch))
         tape = first.data
         if len(batch) > 1:
-            tape = {name: torch.cat([packed.data[name] for packed in batch]) for name in codec.fields()}
+            tape = {name: torch.cat([packed.data[name] for packed in batch]) for name in _fields(first)}
         flat = codec.layout.zeros()
         number = torch.tensor(first.step, device=context.device)
         with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
@@ -105,6 +105,10 @@ def _add_up(totals: MutableMapping[str, Total], packed: CompressedGradient, chan
     return total.clone()
 
 
+def _fields(packed: CompressedGradient) -> frozenset[str]:
+    return frozenset(packed.data) - {LIVE_ROWS}
+
+
 def _context(packed: CompressedGradient) -> CodecContext:
     return CodecContext(next(iter(packed.data.values())).device, packed.seed)
 
@@ -118,7 +122,7 @@ def _batches(payloads: Sequence[CompressedGradient], codecs: Mapping[int, Codec]
     for place in sorted(codecs, key=lambda place: payloads[place].original_shape):
         codec = codecs[place]
         step = payloads[place].step if codec.replays_seeds else None
-        key = (payloads[place].method, codec.layout.device, step) if codec.splits else place
+        key = (payloads[place].method, _fields(payloads[place]), codec.layout.device, step) if codec.splits else place
         alike[key].append(place)
     for places in alike.values():
         batch: list[int] = []

@@ -103,6 +103,12 @@ def test_a_residual_follows_its_name_between_compress_and_compress_all():
         "ef21:warmup_steps=1",
         "randomk",
         "sketching",
+        "threshold",
+        "natural",
+        "quantization:rounding=stochastic,bits=2",
+        "quantization:bits=16",
+        "topk:error_feedback=false,warmup_steps=1",
+        "randomk:error_feedback=false",
     ],
 )
 def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec):
@@ -122,7 +128,28 @@ def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec)
     assert together.get_stats().total_communication_reduction == alone.get_stats().total_communication_reduction
 
 
-@pytest.mark.parametrize("spec", ["default", "topk", "signsgd", "ef21", "randomk", "sketching"])
+@pytest.mark.parametrize("large", [1, 4], ids=["the batch is a list", "the batch is dense"])
+def test_in_a_batch_each_tensor_goes_dense_or_is_listed_as_it_would_be_alone(large):
+    gradients = {str(i): torch.randn(300, 70, device=DEVICE) * (100 if i < large else 1) for i in range(5)}
+    packed = GradientCompressor("threshold:threshold=2").compress_all(gradients)
+    assert ["indices" not in one.data for one in packed.values()] == [index < large for index in range(5)]
+    for name, gradient in gradients.items():
+        assert_identical(packed[name].data, GradientCompressor("threshold:threshold=2").compress(gradient).data)
+    expected = {name: gradient * (gradient.abs() >= 2) for name, gradient in gradients.items()}
+    torch.testing.assert_close(GradientCompressor().decompress_all(packed), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("limit", [float("nan"), -1, "1GB"])
+def test_a_limit_that_is_no_size_is_refused(limit):
+    compressor = GradientCompressor("topk")
+    with pytest.raises(ValueError, match="max_bytes must be a number"):
+        compressor.decompress(compressor.compress(torch.randn(500)), max_bytes=limit)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["default", "topk", "signsgd:error_feedback=false", "ef21", "randomk", "sketching", "threshold", "natural"],
+)
 def test_many_tensors_are_encoded_and_decoded_at_once(spec):
     gradients = {str(index): torch.randn(140, 150, device=DEVICE) for index in range(20)}
     with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as steps:
