@@ -1,6 +1,7 @@
 site_name: gradcomp-lightning
 site_description: Gradient compression and DiLoCo for PyTorch Lightning, Accelerate, DDP and FSDP2 (HSDP)
 strict: true
+use_directory_urls: false # So that the links work on a disk too.
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
@@ -33,6 +34,7 @@ plugins:
             show_root_full_path: false
             heading_level: 3
             extensions: [docs/site_docstrings.py]
+            docstring_section_style: list
             separate_signature: true
             merge_init_into_class: true
             filters: ["!^_"]
