@@ -240,7 +240,6 @@ class LocalSGD(Rounds):
         tested = min(self._probe.updates.values(), default=self._probe.credit)
         checks = {"tested_updates": tested, "watching": bool(self.model.detector.fingerprints)}
         checks["residual_is_local"] = self._outer.keeps_residual_local
-        checks["residual_in_bf16"] = self.engines[0].config.residual_type == torch.bfloat16
         checks["sync_delay"] = self.config.sync_delay or 0
         checks |= {f"copy {kind}": True for kind in self._inner.copy_kinds}
         local = {
@@ -248,6 +247,7 @@ class LocalSGD(Rounds):
             "steps": self._steps,
             "period": self.config.local_steps,
             "warmup": self.config.warmup_steps,
+            "residual_in_bf16": self.engines[0].config.residual_type == torch.bfloat16,
             "checks": {key: torch.tensor(value, device="cpu") for key, value in checks.items()},
             "weights": tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), weights),
             "buffers": self.buffer_sync.state_dict(),
@@ -294,7 +294,7 @@ class LocalSGD(Rounds):
         same_schedule = schedule.items() <= local.items()
         weights = local.get("weights", {}) if same_schedule or not self.warming_up else {}
         checks = local.get("checks", {})
-        in_fp32 = self.config.residual_dtype == "auto" and local and not checks.get("residual_in_bf16")
+        in_fp32 = self.config.residual_dtype == "auto" and local and not local.get("residual_in_bf16")
         for fragment in self.fragments:
             fragment.cancel_sync()
             fragment.keep_residuals_in("float32" if in_fp32 else self._outer.residual_dtype)  # A load rounds nothing.
