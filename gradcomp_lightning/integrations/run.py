@@ -127,7 +127,7 @@ class CompressedRun:
     def consolidate(self) -> None:
         """With local steps, have evaluation and `state_dict()` show all ranks' training. All must call it.
 
-        That lasts until the next step, and training goes on as if it had not been called. It costs a round's bytes.
+        That lasts until the next step, and training goes on as if it had not been called. It costs a few rounds' bytes.
         """
         for sync in self.syncs.values():
             sync.consolidate()
