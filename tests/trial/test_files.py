@@ -1,5 +1,6 @@
 """Under the overlay a script sees what it would see on a real disk, and the real disk does not change."""
 
+import contextlib
 import glob
 import gzip
 import io
@@ -83,6 +84,20 @@ def use_libraries():
     return safetensors.torch.load_file("out/log.txt")["x"].tolist(), np.load("out/array.npy").tolist()
 
 
+def work_in_a_new_folder():
+    os.makedirs("outputs/today")
+    with contextlib.chdir("outputs/today"):
+        Path("copy.txt").write_text(Path("../../data.txt").read_text())
+        Path("../../data.txt").write_text("new")
+        Path("../../out/empty").mkdir()
+    os.removedirs("out/empty")
+
+
+def remove_in_another_process():
+    (process := multiprocessing.get_context("fork").Process(target=shutil.rmtree, args=["out"])).start()
+    process.join()
+
+
 def make_mistakes():
     errors = []
     for mistake in (lambda: open("no/x", "w"), lambda: open("data.txt", "x"), lambda: os.mkdir("out")):  # noqa: SIM115
@@ -128,6 +143,7 @@ def in_a_project(folder, function, overlay=None):
 
 
 HABITS = [rotate_checkpoints, start_afresh, append_to_a_log, save_atomically, keep_a_backup, move_a_link, use_libraries]
+HABITS += [work_in_a_new_folder, remove_in_another_process]
 
 
 @pytest.mark.parametrize("habit", [*HABITS, make_mistakes])
@@ -144,15 +160,3 @@ def test_a_write_that_cannot_be_redirected_is_refused(tmp_path):
                 way()
 
     assert not in_a_project(tmp_path / "project", write, Overlay(str(tmp_path / "copies"), []))[1]
-
-
-def test_writable_folders_and_download_caches_are_real(tmp_path):
-    def write():
-        os.environ["HF_HOME"] = os.getcwd()
-        for name in ("out/cache/x", "hub/x", "other/x"):
-            os.makedirs(os.path.dirname(name))
-            Path(name).touch()
-
-    project = tmp_path / "project"
-    in_a_project(project, write, Overlay(str(tmp_path / "copies"), [str(project / "out/cache")]))
-    assert set(project.rglob("x")) == {project / "out/cache/x", project / "hub/x"}

@@ -1,4 +1,4 @@
-"""What a trial uses of Lightning beyond its public interface. tests/trial/test_files.py covers pathlib."""
+"""What a trial uses of Lightning beyond its public interface."""
 
 from lightning.fabric.plugins import DoublePrecision as FabricDoublePrecision
 from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy

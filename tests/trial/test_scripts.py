@@ -77,7 +77,7 @@ def trial(output, hub, tmp_path_factory):
         ("accelerate", "none", ["saves", "pushes"]),
         ("accelerate", LOCAL, ["saves", "mentions"]),
         ("lightning", "none", ["mentions"]),
-        ("lightning", LOCAL, []),
+        ("lightning", LOCAL, ["tunes"]),
         ("fabric", "default", []),
         ("transformers", LOCAL, []),
     ],

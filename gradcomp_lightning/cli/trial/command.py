@@ -8,6 +8,7 @@ import pathlib
 import signal
 import sys
 
+from gradcomp_lightning.cli.trial import landlock
 from gradcomp_lightning.cli.trial.plan import Script
 from gradcomp_lightning.cli.trial.runs import RunError
 from gradcomp_lightning.cli.trial.verdict import Network, judge
@@ -16,6 +17,11 @@ try:
     from gradcomp_lightning.cli.trial import report, schedule, text
 except ModuleNotFoundError as error:
     sys.exit(f"gradcomp try needs the extra 'try' ({error}): pip install jinja2 matplotlib tabulate tqdm")
+
+_UNCONFINED = (
+    "gradcomp try: This system has no Landlock (Linux 5.19 or later). The script's own writes are still redirected, "
+    "but those of other programs that it starts, and of compiled libraries such as HDF5, will be real."
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,6 +87,8 @@ def main(argv: list[str]) -> int:
     except (ValueError, ImportError) as error:
         print(f"gradcomp try: {error}", file=sys.stderr)
         return 2
+    if not landlock.is_available():
+        print(_UNCONFINED, file=sys.stderr)
     writable = [os.path.abspath(folder) for folder in options.writable]
     script = Script(options.script, options.ranks, options.module, options.imports, writable)
     network = Network(options.ranks, options.megabits, options.latency_ms, options.step_ms)

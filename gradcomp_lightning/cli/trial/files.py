@@ -2,6 +2,7 @@
 
 A script that saves, rotates checkpoints or appends to a log works as usual, and reads back what it has written. This
 guards against accidents. It is no sandbox: other programs and most compiled libraries do not pass through it.
+`startup.py` loads this file alone, so it imports nothing of our package.
 """
 
 import builtins
@@ -9,19 +10,18 @@ import contextlib
 import errno
 import functools
 import io
+import operator
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from gradcomp_lightning.cli.trial import internals
-
-_SYSTEM = ("/dev", "/proc", "/sys")
+SYSTEM = ("/dev", "/proc", "/sys")
 _MOST_LINKS = 40
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Compiled code that takes a path: its module, its name, the argument's place and name, and what it does to the file.
@@ -30,6 +30,7 @@ _COMPILED = [
     ("torch", "load", 0, "f", "reads"),
     ("torch.jit", "ScriptModule.save", 1, "f", "replaces"),
     ("torch.jit", "RecursiveScriptModule.save", 1, "f", "replaces"),
+    ("torch.utils.tensorboard.writer", "FileWriter.__init__", 1, "log_dir", "replaces"),  # It may use TensorFlow.
     ("safetensors", "serialize_file", 1, "filename", "replaces"),
     ("safetensors", "safe_open", 0, "filename", "reads"),
     ("tokenizers", "Tokenizer.save", 1, "path", "replaces"),
@@ -40,24 +41,13 @@ _COMPILED = [
 _CHANGES = {"open": [0], "os.remove": [0], "os.rename": [0, 1], "os.truncate": [0], "os.link": [0, 1]}
 
 
-def _caches() -> Iterator[str]:
-    """Downloads and compiled kernels are worth keeping. A script may move these folders as it starts."""
-    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    hugging_face = os.environ.get("HF_HOME", f"{cache}/huggingface")
-    yield from (f"{hugging_face}/{name}" for name in ("hub", "datasets", "modules", "xet", "assets"))
-    yield from (os.environ.get("TORCH_HOME", f"{cache}/torch") + "/hub", f"{cache}/torch_extensions", "~/.triton")
-    for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"):
-        if name in os.environ:
-            yield os.environ[name]
-
-
-@functools.lru_cache(4096)
-def _resolved(folder: str) -> str:
-    return os.path.realpath(os.path.expanduser(folder))
-
-
 def _is_in(path: str, folders: Iterable[str]) -> bool:
     return (path + os.sep).startswith(tuple(folder.rstrip(os.sep) + os.sep for folder in folders))
+
+
+def _is_of_the_system(path: str) -> bool:
+    """/dev/shm is a disk like any other."""
+    return _is_in(path, SYSTEM) and not _is_in(path, ["/dev/shm"])
 
 
 class _Entries:
@@ -88,22 +78,39 @@ class Overlay:
         self._writable = [self._folder, *map(os.path.realpath, writable)]
         self._removed: set[str] = set()
         """Real paths that the script believes it has removed."""
+        self._removals, self._removals_read = f"{self._folder}.removed", 0
+        """The file through which its processes tell each other of those, and how many bytes of it this one knows."""
         self._thread = threading.local()
+
+    def _note_removal(self, real: str) -> None:
+        self._removed.add(real)
+        with open(self._removals, "ab", buffering=0) as file:
+            file.write(os.fsencode(real) + b"\0")
+
+    def _learn_of_removals(self) -> None:
+        if os.path.exists(self._removals) and os.path.getsize(self._removals) > self._removals_read:
+            with open(self._removals, "rb") as file:
+                notes = file.read()
+            self._removed = set(map(os.fsdecode, notes.split(b"\0")[:-1]))
+            self._removals_read = len(notes)
 
     def _resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
         """`os.path.realpath` of an absolute path, by the links that the script sees."""
         folder, name = os.path.split(path)
-        if folder == path or _is_in(path, _SYSTEM):  # /dev/stdout may lead to a file.
+        if folder == path or _is_of_the_system(path):  # /dev/stdout may lead to a file.
             return path
         real = os.path.normpath(os.path.join(self._resolve(folder, links=links), name))
         if follow and links < _MOST_LINKS and os.path.islink(seen := self._seen(real)):
             return self._resolve(os.path.join(os.path.dirname(real), os.readlink(seen)), links=links + 1)
         return real
 
+    def _is_removed(self, real: str) -> bool:
+        return real in self._removed or (real != (folder := os.path.dirname(real)) and self._is_removed(folder))
+
     def _seen(self, real: str) -> str:
         """The copy, if there is one or the script has removed the real file. Of two folders, the real one."""
         copy = self._folder + real
-        if _is_in(real, self._removed):
+        if self._is_removed(real):
             return copy
         return copy if os.path.lexists(copy) and not (os.path.isdir(real) and os.path.isdir(copy)) else real
 
@@ -111,13 +118,23 @@ class Overlay:
         """The one name of a file. None for an open file, and for whatever else is no path."""
         if not isinstance(path, str | bytes | os.PathLike) or path in ("", ":memory:"):
             return None
-        return self._resolve(os.path.join(os.getcwd(), os.fsdecode(path)), follow)
+        full = os.path.join(os.getcwd(), os.fsdecode(path))
+        # The script sees the paths of copies in listings, and when it changes into a folder that it has made.
+        return self._resolve(full.removeprefix(self._folder) if _is_in(full, [self._folder]) else full, follow)
+
+    def _must_not_change(self, real: str) -> bool:
+        return not _is_of_the_system(real) and not _is_in(real, self._writable)
 
     def _guarded(self, path: Any, follow: bool = True) -> str | None:
         """That name, if it is of a real file that must not change."""
-        if (real := self._name(path, follow)) is None or "__pycache__" in real:
-            return None
-        return None if _is_in(real, (*_SYSTEM, *self._writable, *map(_resolved, _caches()))) else real
+        real = self._name(path, follow)
+        return real if real is not None and self._must_not_change(real) else None
+
+    def _is_real(self, path: Any) -> bool:
+        """Whether the system itself would take `path` to such a file."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return False
+        return self._must_not_change(os.path.realpath(os.fsdecode(path)))
 
     def reads(self, path: Any, follow: bool = True) -> Any:
         """Where the script's view of `path` is."""
@@ -177,21 +194,26 @@ class Overlay:
 
     def _remove(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         real = self._guarded(path, follow=False)
-        if real is not None and os.path.lexists(real) and not _is_in(real, self._removed):
-            self._removed.add(real)
+        if real is not None and os.path.lexists(real) and not self._is_removed(real):
+            self._note_removal(real)
             if not os.path.lexists(self._folder + real):
                 return
         original(self.replaces(path, follow=False), *args, **kwargs)
+
+    def _rmdir(self, original: Callable[..., Any], path: Any, **kwargs: Any) -> None:
+        if self._listdir(None, path):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+        self._remove(original, path, **kwargs)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
         source, target = self.changes(src, follow=False), self.replaces(dst, follow=False)
         original(source, target, **kwargs)
         if real := self._guarded(src, follow=False):
-            self._removed.add(real)
+            self._note_removal(real)
 
     def _set_attribute(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         """A real file keeps its times and permissions."""
-        if self._guarded(seen := self.reads(path)) is None:
+        if not self._is_real(seen := self.reads(path)):
             original(seen, *args, **kwargs)
 
     def _scandir(self, original: Callable[..., Any], path: Any = ".") -> Any:
@@ -223,6 +245,7 @@ class Overlay:
                 return original(*args, **kwargs)
             self._thread.inside = True
             try:
+                self._learn_of_removals()
                 return wrapper(original, *args, **kwargs)
             finally:
                 self._thread.inside = False
@@ -235,19 +258,20 @@ class Overlay:
             return
         if not getattr(self._thread, "inside", False):
             for place in _CHANGES[event]:
-                if real := self._wrap(self._guarded, lambda guarded, path: guarded(path))(args[place]):
-                    raise PermissionError(f"gradcomp try does not let the script change {real}. See --writable.")
+                if self._wrap(self._is_real, operator.call)(path := args[place]):
+                    raise PermissionError(f"gradcomp try does not let the script change {path}. See --writable.")
 
     def install(self) -> None:
         """Redirect this process and those that it forks, for good."""
         wrappers: dict[Callable[..., Any], list[str]] = {
             self._os_open: ["open"],
-            self._mapping("reads"): ["stat", "access", "statvfs", "listxattr", "getxattr"],
+            self._mapping("reads"): ["stat", "access", "chdir", "statvfs", "listxattr", "getxattr"],
             self._of_link: ["lstat", "readlink"],
             self._mapping("changes"): ["truncate"],
             self._mkdir: ["mkdir"],
             self._symlink: ["symlink"],
-            self._remove: ["remove", "unlink", "rmdir"],
+            self._remove: ["remove", "unlink"],
+            self._rmdir: ["rmdir"],
             self._rename: ["rename", "replace"],
             self._set_attribute: ["chmod", "chown", "utime", "setxattr"],
             self._scandir: ["scandir"],
@@ -256,7 +280,6 @@ class Overlay:
         pairs = [(getattr(os, n), wrapper) for wrapper, names in wrappers.items() for n in names if hasattr(os, n)]
         pairs += [(io.open, self._open), (shutil.rmtree, self._remove)]
         _replace_everywhere({id(original): self._wrap(original, wrapper) for original, wrapper in pairs})
-        internals.rebind_pathlib()
         for module, name, place, argument, kind in _COMPILED:
             patch = functools.partial(self._wrap_compiled, name, self._mapping(kind, place, argument))
             wrapt.register_post_import_hook(patch, module)

@@ -89,8 +89,13 @@ def _hook_trainer(name: str, our_module: str, recorder: Recorder, scratch: str) 
         with recorder.backward(args[0]) if trains else nullcontext():
             return original(*args, **kwargs)
 
+    def save_checkpoint(original: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
+        """The Tuner must read back the file that it saves before training. A plugin might upload any other."""
+        if not recorder.steps and "://" not in str(args[0] if args else kwargs["filepath"]):
+            original(*args, **kwargs)
+
     wrap_on_import(f"{name}.trainer.trainer", "Trainer.__init__", init)
-    wrap_on_import(f"{name}.trainer.trainer", "Trainer.save_checkpoint", lambda *_: None)
+    wrap_on_import(f"{name}.trainer.trainer", "Trainer.save_checkpoint", save_checkpoint)
     wrap_on_import(f"{name}.strategies.strategy", "Strategy.backward", backward)
 
 

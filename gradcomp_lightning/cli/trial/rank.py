@@ -19,12 +19,12 @@ import wrapt
 from torch.nn.parallel import DistributedDataParallel
 
 from gradcomp_lightning.cli.runner import run_as_main
-from gradcomp_lightning.cli.trial.files import Overlay
+from gradcomp_lightning.cli.trial.guard import guard
 from gradcomp_lightning.cli.trial.huggingface import hook_huggingface
 from gradcomp_lightning.cli.trial.lightning import hook_lightning
 from gradcomp_lightning.cli.trial.plan import Plan, Script
 from gradcomp_lightning.cli.trial.recorder import Recorder
-from gradcomp_lightning.cli.trial.services import disconnect, wrap_on_import
+from gradcomp_lightning.cli.trial.services import wrap_on_import
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.integrations.run import CompressedRun
 from gradcomp_lightning.spec import describe
@@ -52,10 +52,6 @@ class Place(NamedTuple):
 
     def log(self, rank: int) -> str:
         return os.path.join(self.folder, f"rank-{rank}.log")
-
-    @property
-    def copies(self) -> str:
-        return os.path.join(self.folder, "files")
 
 
 def _die_with_parent(patience: float | None = None) -> NoReturn:
@@ -139,8 +135,7 @@ def main(rank: int, script: Script, spec: str, plan: Plan, place: Place, parent:
 
     try:
         _set_up_process(rank, script.ranks, place)
-        Overlay(place.copies, [place.folder, place.temporary, *script.writable]).install()
-        disconnect(place.folder)
+        guard(place.folder, [place.temporary, *script.writable])
         sys.path.insert(0, os.getcwd())  # `run_as_main` replaces it with a script's own folder.
         for name in script.imports:
             importlib.import_module(name)

@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import os
 import pathlib
+import re
 import signal
 import statistics
 import tempfile
@@ -53,8 +54,8 @@ def _failure(message: str, index: int, place: rank.Place) -> RunError:
     log = pathlib.Path(place.log(index))
     lines = log.read_text(errors="replace").split("\n")[-_LOG_LINES:] if log.exists() else []
     output = f"The end of rank {index}'s output:\n\n" + "\n".join(lines).rstrip()
-    if "FileNotFound" in message and os.path.isdir(place.copies):
-        output += "\n\nThe script's writes went to a scratch folder. If it needs some to be real, see --writable."
+    if re.search("FileNotFound|No such file|Permission ?[Dd]enied", output):
+        output += "\n\nA trial redirects or refuses the script's writes. If some must be real, see --writable."
     return RunError(message, output)
 
 

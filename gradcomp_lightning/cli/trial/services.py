@@ -1,4 +1,7 @@
-"""Keeps a trial away from experiment trackers and the Hugging Face Hub, also where a script calls them itself."""
+"""Keeps a trial away from experiment trackers, the Hub and cloud storage, also where a script calls them itself.
+
+`startup.py` loads this file alone, so it imports nothing of our package.
+"""
 
 import functools
 import os
@@ -15,8 +18,11 @@ _SWITCHES = {
     "NEPTUNE_MODE": "debug",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_XET": "1",  # It downloads in compiled code, whose writes cannot be redirected.
 }
 _CHANGES_THE_HUB = re.compile(r"(create|upload|preupload|delete|permanently_delete|update|move|copy|batch|sync|super)_")
+_REMOTE = {"s3", "gs", "gcs", "abfs", "az", "adl", "oci", "oss", "hf", "hdfs", "webhdfs", "dbfs", "sftp", "ftp", "smb"}
+_CHANGES_STORAGE = re.compile(r"(rm|mv|cp|put|pipe)(_file)?$|(rmdir|mkdir|makedirs|copy|touch)$")
 
 
 def _skip_hub_call(name: str, module: ModuleType, *args: Any, **kwargs: Any) -> Any:
@@ -33,6 +39,21 @@ def _disable_pushes(module: ModuleType) -> None:
         setattr(module, name, skip)
 
 
+def _discard_remote_writes(init: Callable[..., None], storage: Any, args: Any, kwargs: Any) -> None:
+    """Of an fsspec file system, through which the frameworks reach a URL such as s3://."""
+
+    def open_file(path: str, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        if set(mode) & set("wax+"):
+            return open(os.devnull, "wb" if "b" in mode else "w")
+        return type(storage).open(storage, path, mode, *args, **kwargs)
+
+    init(*args, **kwargs)
+    if _REMOTE.intersection([storage.protocol] if isinstance(storage.protocol, str) else storage.protocol):
+        storage.open = open_file
+        for name in filter(_CHANGES_STORAGE.match, dir(storage)):
+            setattr(storage, name, lambda *args, **kwargs: None)
+
+
 def _disable_wandb(init: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     return init(*args, **kwargs | {"mode": "disabled"})
 
@@ -45,6 +66,8 @@ def disconnect(scratch: str) -> None:
     wrapt.register_post_import_hook(_disable_pushes, "huggingface_hub.hf_api")
     wrap_on_import("wandb", "init", _disable_wandb)
     wrap_on_import("mlflow", "set_tracking_uri", lambda set_uri, *_: set_uri(database))
+    wrap_on_import("mlflow", "MlflowClient.__init__", lambda init, *_: init(database))
+    wrap_on_import("fsspec", "AbstractFileSystem.__init__", _discard_remote_writes)
 
 
 def wrap_on_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,6 +6,7 @@ import job
 import lightning
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, DistributedSampler
 
 output, steps, *habits = sys.argv[1:]
@@ -48,5 +49,8 @@ trainer = lightning.Trainer(
     logger=CSVLogger(output),
     callbacks=[checkpoints, LearningRateMonitor(), EarlyStopping("loss")],
 )
-trainer.fit(Module())
+module = Module()
+if "tunes" in habits:
+    Tuner(trainer).lr_find(module, num_training=3, update_attr=False)
+trainer.fit(module)
 sys.exit("This line stands for an upload, which a trial must not reach.")
