@@ -13,6 +13,7 @@ import sqlite3
 import tarfile
 import tempfile
 import traceback
+from multiprocessing.connection import wait
 
 import numpy as np
 import pytest
@@ -122,21 +123,22 @@ def in_a_project(folder, function, overlay=None):
     with sqlite3.connect(folder / "runs.db") as database:
         database.execute("create table runs (id)")
     context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
+    receiver, results = context.Pipe(duplex=False)
 
     def child():
         try:
             if overlay:
                 overlay.install()
-            results.put((function(), disk()))
+            results.send((function(), disk()))
         except BaseException:
-            results.put(traceback.format_exc())
+            results.send(traceback.format_exc())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         before = disk()
         (process := context.Process(target=child)).start()
-        result = results.get()
+        assert wait([receiver, process.sentinel]) and receiver.poll(), "The child has crashed."
+        result = receiver.recv()
         process.join()
         assert not isinstance(result, str), result
         return result, disk() != before

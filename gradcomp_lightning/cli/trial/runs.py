@@ -112,3 +112,4 @@ def run(script: Script, spec: str, plan: Plan, scratch: str, on_step: Callable[[
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.join()
+            del store  # An error's traceback would keep it, and a process that is forked later crashes on freeing it.
