@@ -60,7 +60,7 @@ def run_as_main(script: str, is_module: bool) -> None:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
-        runpy.run_path(script, run_name="__main__")
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def main(argv: list[str]) -> None:
