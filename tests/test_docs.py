@@ -27,8 +27,8 @@ from tests.models import Probe, batch_at, deliver, gradients_at, mlp, tensors_of
 from tests.ranks import DEVICE, assert_identical
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-# Its one block needs a coordinator, so tests/elastic/test_interfaces.py runs it.
-RUN_ELSEWHERE = {"elastic": 1}
+# One needs a coordinator and one is a whole program: tests/elastic/test_interfaces.py and tests/trial/test_tutorial.py.
+RUN_ELSEWHERE = {"elastic": 1, "tutorial": 1}
 READERS = {}
 
 
