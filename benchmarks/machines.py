@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8, help="in a machine, for shares")
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--runs", nargs="+", default=["fsdp2/plain", "fsdp2/default", "ddp/default"])
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.what == "shares":

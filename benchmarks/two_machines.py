@@ -9,9 +9,11 @@ With --train it runs the GPT's whole recipe instead, on the same data in each la
 
     python -m benchmarks.two_machines slow-link --train FSDP2 DDP DDP-2
 
-With --run the agents start a script of your own, and the bytes of the whole job are printed.
+With --run the agents start a script of your own, and the bytes of the whole job are printed. The namespaces reach no
+other network, so download a model first.
 
-    python -m benchmarks.two_machines --run examples/finetune_fsdp2.py --steps 18
+    HF_HUB_OFFLINE=1 ACCELERATE_USE_CPU=true GRADCOMP_CONFIG=slow-link \\
+        python -m benchmarks.two_machines --run examples/finetune_fsdp2.py --steps 18
 """
 
 import argparse
