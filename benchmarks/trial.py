@@ -45,7 +45,7 @@ def whole_runs(launcher: Launcher, workload: str, ranks: int) -> list[float]:
     """Each preset's steps to dense's held-out loss, over dense's."""
     dense = launcher.execute(Run("ddp", workload, ranks=ranks))
     shorter = launcher.execute(Run("ddp", workload, round(SHORTER * dense["steps"]), ranks=ranks))
-    losses = [launcher.execute(Run(preset, workload, ranks=ranks))["loss"] for preset in PRESETS]
+    losses = [launcher.execute(Run(pinned(preset), workload, ranks=ranks))["loss"] for preset in PRESETS]
     return [step_ratio(loss, dense["loss"], shorter["loss"]) for loss in losses]
 
 
