@@ -164,8 +164,8 @@ class Sync:
     def consolidate(self) -> None:
         """With local steps, have evaluation and `state_dict()` show all ranks' training, until the next step.
 
-        They then see what `synchronize` would give, but training goes on as if this had not been called. It costs a
-        round's bytes, and nothing if it is called again before the next step. Every rank must call it.
+        They then see what `synchronize` would give, but training goes on as if this had not been called. It costs the
+        bytes of a few rounds, and nothing if it is called again before the next step. Every rank must call it.
         """
         if not self.removed:
             self.averager.consolidate()

@@ -210,7 +210,8 @@ class LocalDrift(Health):
         self._passes += 1
         if self._passes not in _DRIFT_PASSES:
             return
-        weights = torch.stack([_sample(self._model.store.fetch(self._global[name])).clone() for name in self._turns[0]])
+        # With offload, a download may be under way. Each entry is then of this round or the last, which will do.
+        weights = self._samples(self._global)
         squares = torch.stack([self._samples(self._parameters) - weights, weights]).square().sum(2)
         self._squares: Tensor = squares if self._passes == _DRIFT_PASSES[0] else self._squares + squares
         if self._passes == WINDOW:
