@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.overrides import TorchFunctionMode
 
 from gradcomp_lightning import hybrid_mesh, register_compression
 from gradcomp_lightning.tuning import health
@@ -16,6 +17,19 @@ from tests.ranks import DEVICE, on_ranks
 # Each matrix has just the entries that are sampled, so the formulas hold exactly.
 SHAPES = [(16, 24), (2, 8, 4, 6), (400,)]
 HARMFUL = "randomk:k=0.01"
+
+
+class Reads(TorchFunctionMode):
+    """Notes the calls for which the host would wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__"):
+            self.seen.append(function.__name__)
+        return function(*args, **(kwargs or {}))
 
 
 def adam(parameters):
@@ -140,3 +154,49 @@ def test_a_sharded_model_is_measured_too():
         return values
 
     assert all(0 < mild < 1 < harmful for harmful, mild in on_ranks(run, 4))
+
+
+def test_offload_does_not_change_the_drift():
+    def run(rank):
+        layers = []
+        for spec in ("slow-link", "slow-link:offload=true"):
+            ddp, optimizer, sync = wrap(mlp(), spec, adam)
+            train(ddp, optimizer, rank, range(WINDOW))
+            layers.append(healths(sync))
+        assert len(layers[0]) == 3
+        # On a GPU, the host may see the global weights of the round before.
+        assert layers[1] == pytest.approx(layers[0], rel=1e-6 if DEVICE.type == "cpu" else 0.3)
+
+    on_ranks(run)
+
+
+def test_machines_of_several_ranks_tell_a_harmful_layer_from_an_exact_one():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), f"{HARMFUL},ranks_per_machine=2;4.*=none", adam)
+        train(ddp, optimizer, rank, range(WINDOW + 1))
+        return healths(sync)
+
+    assert all(layers["4.weight"] < 0.01 and layers["2.weight"] > 1 for layers in on_ranks(run, 4))
+
+
+@pytest.mark.parametrize("spec", ["signsgd", "slow-link"])
+def test_measuring_a_window_reads_no_value_on_the_host(spec):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), spec, adam)
+        train(ddp, optimizer, rank, range(1))
+        gradients = {name: parameter.grad for name, parameter in ddp.module.named_parameters()}
+        signal = (health.LostDescent if spec == "signsgd" else health.LocalDrift)(sync.averager)
+        with Reads() as reads:
+            for _ in range(WINDOW + 1):
+                if spec == "signsgd":
+                    signal.begin()
+                    signal.see_own(gradients)
+                    signal.see_means(gradients, torch.ones((), device=DEVICE))
+                else:
+                    signal.after_step()
+        assert reads.seen == []
+        with reads:
+            signal.value()
+        assert reads.seen == ["tolist"]
+
+    on_ranks(run)
