@@ -5,11 +5,13 @@
 
 Times are the best of several steps of the engine, with error feedback and stats, on one CPU thread or on the GPU. Two
 more columns are meant for a GPU: `busy` is the time that it spends on encoding, without the gaps between launches, and
-`compiled` is the textbook version under `torch.compile`.
+`compiled` is the textbook version under `torch.compile`. `bytes` is `to_bytes` and `from_bytes` for each payload, and
+`saved` is `torch.save` and `torch.load` for the same tensors.
 """
 
 import argparse
 import functools
+import io
 import math
 import time
 from collections.abc import Callable
@@ -19,7 +21,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.textbook import TEXTBOOK
-from gradcomp_lightning import GradientCompressor
+from gradcomp_lightning import CompressedGradient, GradientCompressor
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.engine import Engine, TensorInfo
 from gradcomp_lightning.engine.transaction import Transaction
@@ -92,6 +94,11 @@ def busy_ms(work: Callable[[], object]) -> float:
     return sum(e.self_cpu_time_total if DEVICE.type == "cpu" else e.self_device_time_total for e in on_device) / 1e3
 
 
+def _through_torch_save(data: dict[str, Tensor]) -> object:
+    torch.save(data, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
 def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds: float) -> dict[str, float]:
     infos = [TensorInfo(name, tuple(gradient.shape), gradient.dtype) for name, gradient in gradients.items()]
     engine, compressor = Engine(infos, resolve_config(spec), DEVICE), GradientCompressor(spec)
@@ -114,7 +121,10 @@ def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds
     def textbook(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], object]:
         return lambda: list(map(function, gradients.values(), residuals))
 
+    payloads = GradientCompressor(spec).compress_all(gradients).values() if {"bytes", "saved"} & {*columns} else ()
     work = {
+        "bytes": (lambda: [CompressedGradient.from_bytes(packed.to_bytes()) for packed in payloads], 1),
+        "saved": (lambda: [_through_torch_save(packed.data) for packed in payloads], 1),
         "encode": (lambda: step(wants_means=False), 2),
         "both": (lambda: step(wants_means=True), 1),
         "compressor": (lambda: compressor.decompress_all(compressor.compress_all(gradients)), 2),
@@ -135,6 +145,7 @@ def measure(spec: str, gradients: dict[str, Tensor], columns: list[str], seconds
 def main() -> None:
     titles = {"encode": "Encode", "both": "With decode", "compressor": "`GradientCompressor`", "textbook": "Textbook"}
     usual, titles = list(titles), titles | {"busy": "Encode, busy", "compiled": "Textbook, compiled"}
+    titles |= {"bytes": "To bytes and back", "saved": "`torch.save` and back"}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--methods", nargs="+", choices=TEXTBOOK, default=list(TEXTBOOK))
     parser.add_argument("--inputs", nargs="+", choices=[*INPUTS, "all"], default=["25MiB"])

@@ -53,7 +53,7 @@ def _lloyd_max(x: Tensor) -> Tensor:
     centres = sample.quantile(torch.linspace(0.03, 0.97, 16, device=x.device))
     for _ in range(12):
         centres = centres.scatter_reduce(0, torch.bucketize(sample, centres.unfold(0, 2, 1).mean(1)), sample, "mean")
-    return centres[torch.bucketize(x, centres.unfold(0, 2, 1).mean(1))]
+    return centres[torch.bucketize(x.contiguous(), centres.unfold(0, 2, 1).mean(1))]
 
 
 def _natural(x: Tensor) -> Tensor:

@@ -103,7 +103,8 @@ def _of_local_steps(
     piece = min(max(4 * piece_entries(sum(sizes) * shards) / shards, 4 * max(sizes)), fragment)
     piece, on_link = copy if config.method.whole_model else piece, started_within(delay) / copy
     stored = (copy + state / owners) * (1 + on_link)
-    payloads, held = _PAYLOAD_COPIES * payload / owners * on_link, copy * bool(config.outer_momentum)
+    payloads = _PAYLOAD_COPIES * payload / owners * on_link
+    held: float = copy if config.outer_momentum else 0
     work = (_PIECE_COPIES + _SHARING_COPIES * (owners > 1)) * piece + _SMALL_BYTES
     if not config.offload:
         held += payloads + stored + started_within(delay - 1)  # A mean may arrive before it is due.
