@@ -56,7 +56,7 @@ class Machine:
     def __init__(self, coordinator: str, has_ranks: bool) -> None:
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if has_ranks else (0, 1)
         # On the host, and patient enough for all that the first rank may wait for.
-        self._group = dist.new_group(None, timedelta(seconds=2 * PATIENCE), "gloo") if self.ranks > 1 else None
+        self._group: Any = dist.new_group(None, timedelta(seconds=2 * PATIENCE), "gloo") if self.ranks > 1 else None
         self._member: Member | None = None
 
         def connect() -> str:

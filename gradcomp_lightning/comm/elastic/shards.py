@@ -72,6 +72,7 @@ class ShardedMachine(Machine):
             error = self._give_up(caught)
         failures, began = torch.tensor(int(error is not None), device="cpu"), time.monotonic()
         work = dist.all_reduce(failures, group=self._group, async_op=True)
+        assert work is not None
         while self.rank == 0 and error is None and not work.is_completed():
             try:  # Another rank may be waiting for a machine that has stopped, which only the coordinator can tell.
                 self.member.visit(time.monotonic() - began)
