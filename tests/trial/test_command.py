@@ -91,7 +91,8 @@ def test_the_real_command_hooks_late_imports_and_leaves_nothing_when_it_is_stopp
     (tmp_path / "tmp").mkdir()
     (tmp_path / "wandb.py").write_text("def init(**settings):\n    return settings['mode']")
     (tmp_path / "train.py").write_text(
-        "import os, time, wandb\n"
+        "import multiprocessing, os, time, wandb\n"
+        "lock = multiprocessing.get_context('spawn').Lock()\n"
         "assert wandb.init(mode='online') == 'disabled'\n"
         "open(f'started/{os.getpid()}', 'w').close()\n"
         "time.sleep(600)"
@@ -99,9 +100,10 @@ def test_the_real_command_hooks_late_imports_and_leaves_nothing_when_it_is_stopp
     (started := tmp_path / "started").mkdir()
     command = [sys.executable, "-m", "gradcomp_lightning", "try", "--writable", "started", "train.py"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path / "tmp")}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE) as process:
         while len(os.listdir(started)) < 2 and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGTERM)
+        assert b"leaked" not in process.communicate()[1]
     assert process.returncode == 130 and not any(psutil.pid_exists(int(pid)) for pid in os.listdir(started))
     assert list(tmp_path.glob("tmp/gradcomp*")) == []

@@ -7,6 +7,8 @@ import os
 import pathlib
 import signal
 import sys
+from multiprocessing import resource_tracker
+from unittest import mock
 
 from gradcomp_lightning.cli.trial import landlock
 from gradcomp_lightning.cli.trial.plan import Script
@@ -92,6 +94,9 @@ def main(argv: list[str]) -> int:
     writable = [os.path.abspath(folder) for folder in options.writable]
     script = Script(options.script, options.ranks, options.module, options.imports, writable)
     network = Network(options.ranks, options.megabits, options.latency_ms, options.step_ms)
+    # Ranks are killed, and Python's tracker frees their semaphores. It need not warn of that below our table.
+    with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
+        resource_tracker.ensure_running()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         runs = schedule.run_trial(script, options.configs, options.steps, network)

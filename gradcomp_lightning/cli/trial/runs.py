@@ -20,6 +20,10 @@ from gradcomp_lightning.cli.trial import rank
 from gradcomp_lightning.cli.trial.plan import Plan, Record, Script
 
 _LOG_LINES = 100
+_NO_STEP = (
+    "The script took no training step through a Lightning Trainer, Fabric or an Accelerator. If it uses one, it may "
+    "have resumed a run that is finished."
+)
 
 
 class RunError(Exception):
@@ -81,8 +85,7 @@ def _collect(
                 check_alive(0.2)  # This rank may only have lost its connection to one that was killed.
                 raise _failure(message.summary, pipes.index(pipe), place)
             elif message is None:
-                summary = "The script took no training step through a Lightning Trainer, Fabric or an Accelerator."
-                raise _failure(summary, pipes.index(pipe), place)
+                raise _failure(_NO_STEP, pipes.index(pipe), place)
             elif pipe is pipes[0]:
                 on_step(message)
     return _joined([records[pipe] for pipe in pipes])
