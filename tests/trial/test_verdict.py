@@ -113,6 +113,14 @@ def test_runs_with_trouble_are_rows_and_never_the_choice():
         assert all(trouble in output for trouble in troubles)
 
 
+def test_a_spike_in_one_run_does_not_flatten_the_plots(monkeypatch):
+    limits, spiked = [], record(2, 30)
+    spiked.losses[50:60] = [400.0] * 10
+    monkeypatch.setattr(report.Figure, "savefig", lambda figure, *_, **__: limits.append(figure.axes[0].get_ylim()))
+    report.render(judge(runs_with({"default": spiked}), SLOW), "train.py")
+    assert len(limits) == 3 and all(0 < high - low < 2 for low, high in limits)
+
+
 def test_other_batches_and_a_shared_gpu_are_pointed_out():
     runs = runs_with({"default": record(checksums=[2.0])}, dense=record(ranks_per_gpu=2))
     batches, gpu = judge(runs, SLOW).notes

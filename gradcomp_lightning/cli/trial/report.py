@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from gradcomp_lightning.cli.trial import text
 from gradcomp_lightning.cli.trial.verdict import Row, Verdict
 from gradcomp_lightning.engine import LayerStats
+from gradcomp_lightning.tuning.health import WINDOW
 
 _WORST_LAYERS = 8
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
@@ -32,6 +33,7 @@ def _plot(verdict: Verdict, kind: str) -> str:
     axes, shown = figure.subplots(), []
     assert verdict.dense.record is not None
     dense = _smoothed(verdict.dense.record.losses, window := 2 * (plan.steps // 40) + 1)
+    ceiling = np.nanmax(dense) - (np.nanmin(dense) if kind == "gap" else 0)
     for index, row in enumerate([verdict.dense, *verdict.rows]):
         if row.record is None or (kind == "time" and math.isnan(row.step_seconds)):
             continue
@@ -40,8 +42,8 @@ def _plot(verdict: Verdict, kind: str) -> str:
         steps = np.arange(1, len(losses) + 1) * (row.step_seconds if kind == "time" else 1)
         color = f"C{index - 1}" if index else "black"
         axes.plot(steps, losses, color=color, linewidth=1.2, label=text.name_of(row, verdict)[:48])
-        shown += [] if row.trouble else [each for each in losses[plan.steps // 10 :] if math.isfinite(each)]
-    if (spread := max(shown) - min(shown)) > 0:  # The first steps, and a run that diverges, would flatten the rest.
+        shown += [] if row.trouble else [each for each in losses[plan.steps // 10 :] if -math.inf < each <= ceiling]
+    if (spread := max(shown) - min(shown)) > 0:  # The first steps, and a spike in one run, would flatten the rest.
         axes.set_ylim(min(shown) - 0.05 * spread, max(shown) + 0.15 * spread)
     if kind == "time":
         axes.set(xlabel="Predicted seconds, on a log scale", xscale="log")
@@ -75,4 +77,6 @@ def render(verdict: Verdict, script: str) -> str:
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     plots = {kind: _plot(verdict, kind) for kind in ("steps", "gap", "time")}
-    return template.render(verdict=verdict, script=script, plots=plots, text=text, worst_layers=_worst_layers)
+    return template.render(
+        verdict=verdict, script=script, window=WINDOW, plots=plots, text=text, worst_layers=_worst_layers
+    )
