@@ -9,15 +9,13 @@ import lightning
 import pytest
 import torch
 import transformers
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
-from torch.distributed.fsdp import fully_shard
+from accelerate import DistributedType
 from torch.utils.data import DataLoader
 
 import gradcomp_lightning
 from gradcomp_lightning import CompressionConfig, TopK
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.spec import PRESETS
-from gradcomp_lightning.sync.checkpoint import save_rank_state
 from tests.integrations import test_transformers
 from tests.integrations.lightning_model import Classifier
 from tests.integrations.loops import accelerate_steps, adamw, on_launched_ranks
@@ -139,7 +137,8 @@ def checkpoints_page(page, rank):
 
 @reads("configuration", ranks=1)
 def configuration_page(page, rank):
-    forms, overrides = ({*map(resolve_config, page.run(**vars_of_package()))} for _ in range(2))
+    page.names |= {name: getattr(gradcomp_lightning, name) for name in ("CompressionConfig", "Quantization", "TopK")}
+    forms, overrides = ({*map(resolve_config, page.run())} for _ in range(2))
     assert forms == {CompressionConfig(TopK(0.01), warmup_steps=100)}
     assert len(overrides) == 1
 
@@ -177,10 +176,6 @@ def extending_page(page, rank):
     assert sync.state_dict()["local"]["weights"]["2.weight"]["velocity"].any()
 
 
-def vars_of_package():
-    return {name: getattr(gradcomp_lightning, name) for name in gradcomp_lightning.__all__}
-
-
 def layered_mlp():
     model = mlp().to(DEVICE)
     vars(model)["layers"] = [model[2]]
@@ -204,18 +199,16 @@ def fsdp_arguments(**options):
 @reads("fsdp2", ranks=4)
 def fsdp2_page(page, rank):
     os.environ.update(GROUP_RANK=str(rank // 2), LOCAL_RANK=str(rank % 2), LOCAL_WORLD_SIZE="2")
-    page.names |= vars_of_package() | {"fully_shard": fully_shard, "ParallelismConfig": ParallelismConfig}
     model = layered_mlp()
     page.run(lambda: train(model, page["optimizer"], rank, range(7)), model=model)
-    sync = page["sync"]
-    assert saving(sync) > 10
+    assert saving(page["sync"]) > 10
 
     (trainer,) = page.run(LightningModule=LayeredClassifier, Trainer=functools.partial(lightning.Trainer, max_steps=7))
     trainer.fit(page["Model"]())
     assert saving(trainer.strategy.sync) > 10
 
-    accelerator = fsdp2_accelerator(rank, dp_replicate_size=2, dp_shard_size=2)  # Later ones share its state.
-    (run,) = page.run(Accelerator=type(accelerator), FullyShardedDataParallelPlugin=FullyShardedDataParallelPlugin)
+    fsdp2_accelerator(rank, dp_replicate_size=2, dp_shard_size=2)  # Later ones share its state.
+    (run,) = page.run()
     page["accelerator"].prepare(other := mlp(), adamw(other.parameters()))
     assert isinstance(run.sync, gradcomp_lightning.HybridSync)
 
@@ -224,15 +217,9 @@ def fsdp2_page(page, rank):
     page["trainer"].train()
     assert isinstance(run.sync, gradcomp_lightning.HybridSync)
 
-    given = {"dcp": torch.distributed.checkpoint, "state": model.state_dict(), "folder": "saved", "sync": sync}
-    page.run(
-        lambda: train(model, page["optimizer"], rank, [7]),
-        rank=rank,
-        world_size=4,
-        save_rank_state=save_rank_state,
-        **given,
-    )
-    assert sync.state_dict()["local"]["steps"] == 7
+    given = {"state": model.state_dict(), "folder": "saved", "rank": rank, "world_size": 4}
+    page.run(lambda: train(model, page["optimizer"], rank, [7]), **given)
+    assert page["sync"].state_dict()["local"]["steps"] == 7
 
 
 @pytest.mark.parametrize("name", READERS)
