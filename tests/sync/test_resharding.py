@@ -97,7 +97,9 @@ def test_the_mean_state_survives_other_numbers_of_shards_and_replicas(spec, tmp_
     means = on_ranks(follow([None, 2], 0), 4)[0] + on_ranks(follow([3, 2], 2), 6)[0] + on_ranks(follow([None], 4))[0]
     assert len(means) == 9
     for saved, loaded in zip(means[::2], means[1::2], strict=False):
-        assert saved[0].abs().min() > 0
+        assert (saved[0] == 0).sum(1).max() <= 1  # Two replicas' bf16 residuals may cancel by chance.
+        if spec == "slow-link":  # It keeps its residual, and so also their mean, in bf16.
+            saved[0] = saved[0].bfloat16()
         torch.testing.assert_close(loaded, saved)
 
 
