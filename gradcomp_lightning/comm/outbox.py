@@ -5,6 +5,7 @@ on any number of ranks, and can carry a gather too, as the same row for everyone
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -55,9 +56,8 @@ class Outbox:
         return batch, slice(batch.length - rows.shape[1], batch.length)
 
     def start(self, received: Tensor, rows: Tensor) -> Work:
-        return dist.all_to_all_single(
-            received, rows, group=self.groups[self._launched % len(self.groups)], async_op=True
-        )
+        group = self.groups[self._launched % len(self.groups)]
+        return cast(Work, dist.all_to_all_single(received, rows, group=group, async_op=True))
 
     def flush(self) -> None:
         if self._batch is not None:

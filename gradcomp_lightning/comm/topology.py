@@ -6,6 +6,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -67,10 +68,11 @@ def _our_part(link: Link, parts: list[list[int]]) -> dist.ProcessGroup:
     members = [[dist.get_global_rank(link.group, rank) for rank in part] for part in parts]
     ours = next(index for index, part in enumerate(parts) if link.rank in part)
     if link.size == dist.get_world_size():
-        groups = [dist.new_group(ranks, timeout, backend) for ranks in members]
-        return groups[ours]
-    with _without_the_other_ranks(link):
-        return dist.new_group(members[ours], timeout, backend, use_local_synchronization=True)
+        group = [dist.new_group(ranks, timeout, backend) for ranks in members][ours]
+    else:
+        with _without_the_other_ranks(link):
+            group = dist.new_group(members[ours], timeout, backend, use_local_synchronization=True)
+    return cast(dist.ProcessGroup, group)
 
 
 def _split(link: Link, per_machine: int | None) -> _Split:

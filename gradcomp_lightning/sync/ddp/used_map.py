@@ -29,7 +29,7 @@ class UsedMapGroup(dist.ProcessGroup):
     """
 
     def __init__(self, ddp: DistributedDataParallel, names: Iterable[str]) -> None:
-        super().__init__(ddp.process_group.rank(), ddp.process_group.size())  # type: ignore[call-arg]
+        super().__init__(ddp.process_group.rank(), ddp.process_group.size())
         self._real = ddp.process_group
         self._places = {name: place for place, name in enumerate(names)}
         self._unused: Mapping[str, Tensor] | None = None
