@@ -2,14 +2,26 @@
 
 python -m benchmarks.health --journal runs/health.jsonl
 python -m benchmarks.health slow-link slow-link:local_steps=48    # judges compression/drift
+python -m benchmarks.health --cost
 """
 
 import argparse
+import contextlib
 import pathlib
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
+import torch
+import torch.distributed as dist
+
+from benchmarks import contenders
 from benchmarks.run import Launcher
 from benchmarks.suite import DENSE, Suite, gap, mean, table
+from examples import gpt
 from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.tuning.health import WINDOW, LocalDrift, LostDescent
 
 # None of these pairs, and no run with the default seed, had a part in choosing the signal or its limit.
 CASES = {
@@ -32,6 +44,46 @@ def verdict(runs: list[tuple[float, float]]) -> str:
     )
 
 
+def cost(config: str, depth: int) -> tuple[float, float]:
+    """The CPU milliseconds of a step that go into the signal, and those of the whole step. One rank trains the GPT."""
+    spent = 0.0
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            nonlocal spent
+            began = time.thread_time()
+            function(*args)
+            spent += time.thread_time() - began
+
+        return call
+
+    model = gpt.GPT(depth=depth)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    ddp = contenders.set_up(config, model, optimizer).model
+    calls = (LostDescent, "begin"), (LostDescent, "see_own"), (LostDescent, "see_means"), (LocalDrift, "after_step")
+    with contextlib.ExitStack() as patches:
+        for owner, name in calls:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        for step in range(WINDOW + 2):
+            if step == 2:
+                spent, began = 0.0, time.thread_time()
+            optimizer.zero_grad()
+            ddp(torch.randint(256, (2, gpt.CONTEXT + 1))).backward()
+            optimizer.step()
+    return 1e3 * spent / WINDOW, 1e3 * (time.thread_time() - began) / WINDOW
+
+
+def cost_table(configs: list[str]) -> str:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    rows = [
+        [f"`{config}`", str(depth), *(f"{ms:.2f}" for ms in cost(config, depth))]
+        for config in configs
+        for depth in (2, 7)
+    ]
+    return table(["Config", "Layers", "The signal, ms", "The step, ms"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("configs", nargs="*", metavar="CONFIG", help="default: a list of good and bad ones by recipe")
@@ -39,7 +91,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--journal", type=pathlib.Path, help="keep results in this file, and reuse those it has")
+    parser.add_argument("--cost", action="store_true", help="only time the signal inside a training step")
     options = parser.parse_args()
+    if options.cost:
+        print(cost_table(options.configs or ["default", "slow-link"]))
+        return
     if not options.configs and (unlisted := set(options.recipes) - set(CASES)):
         parser.error(f"Name the configs to try on {', '.join(sorted(unlisted))}.")
     rows, runs = [], {}

@@ -1,7 +1,4 @@
-"""Signals of harm to training, from a few hundred entries of each matrix. docs/health.md says how well they predict it.
-
-Each is scaled so that 1 is the end of its healthy range.
-"""
+"""Signals of harm to training, from a few hundred entries of each matrix. See docs/health.md."""
 
 import math
 from collections import defaultdict, deque
@@ -26,7 +23,7 @@ WINDOW = 48
 _ENTRIES = 384
 # A model with more matrices has them measured in turns, so that the cost does not grow with it.
 _MOST_WATCHED = 32
-_LOST_DESCENT_LIMIT, _DRIFT_LIMIT = 0.25, 0.4
+_LOST_DESCENT_LIMIT, _DRIFT_UNIT = 0.25, 0.4
 # Below this cosine with their gradients, the weights were not moved by an optimizer that applied them.
 _LEAST_ALIGNMENT = 0.1
 _MOST_PERSISTENCE = 2.0
@@ -215,4 +212,4 @@ class LocalDrift(Health):
         squares = torch.stack([self._samples(self._parameters) - weights, weights]).square().sum(2)
         self._squares: Tensor = squares if self._passes == _DRIFT_PASSES[0] else self._squares + squares
         if self._passes == WINDOW:
-            self._end_window((self._squares[0] / self._squares[1]).sqrt().clamp_max(_MOST_DRIFT) / _DRIFT_LIMIT)
+            self._end_window((self._squares[0] / self._squares[1]).sqrt().clamp_max(_MOST_DRIFT) / _DRIFT_UNIT)
