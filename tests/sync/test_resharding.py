@@ -74,7 +74,7 @@ def test_a_resume_in_mid_round_is_exact(consolidates, tmp_path):
     on_ranks(run, 4)
 
 
-@pytest.mark.parametrize("spec", ["slow-link", "default"])
+@pytest.mark.parametrize("spec", ["slow-link", "slow-link:residual_dtype=fp32", "default"])
 def test_the_mean_state_survives_other_numbers_of_shards_and_replicas(spec, tmp_path):
     def follow(layouts, first):
         """Each run goes on from the one before, and returns the mean state at its start and its end."""
@@ -97,9 +97,11 @@ def test_the_mean_state_survives_other_numbers_of_shards_and_replicas(spec, tmp_
     means = on_ranks(follow([None, 2], 0), 4)[0] + on_ranks(follow([3, 2], 2), 6)[0] + on_ranks(follow([None], 4))[0]
     assert len(means) == 9
     for saved, loaded in zip(means[::2], means[1::2], strict=False):
-        assert (saved[0] == 0).sum(1).max() <= 1  # Two replicas' bf16 residuals may cancel by chance.
-        if spec == "slow-link":  # It keeps its residual, and so also their mean, in bf16.
+        if spec == "slow-link":  # Its residuals are in bf16, where two replicas' may cancel by chance.
+            assert (saved[0] == 0).sum(1).max() <= 1
             saved[0] = saved[0].bfloat16()
+        else:
+            assert saved[0].abs().min() > 0
         torch.testing.assert_close(loaded, saved)
 
 
