@@ -21,25 +21,54 @@ from benchmarks.run import Launcher
 from benchmarks.suite import DENSE, Suite, gap, mean, table
 from examples import gpt
 from gradcomp_lightning.config import resolve_config
-from gradcomp_lightning.tuning.health import WINDOW, LocalDrift, LostDescent
+from gradcomp_lightning.tuning.health import WARN_ABOVE, WINDOW, LocalDrift, LostDescent
 
-# None of these pairs, and no run with the default seed, had a part in choosing the signal or its limit.
+DILOCO = "none:local_steps=16,outer_lr=0.7,outer_momentum=0.9,outer_flatten=false,sync_delay=1"
+SPARSE_ROUNDS = "randomk:k=0.02,local_steps=6,sync_delay=1"
+LONG_ROUNDS = "slow-link:local_steps=48,sync_delay=4"
+FAST = "fast-link:sync_delay=1"
+SLOW = "slow-link:sync_delay=1"
+VERY_SLOW = "very-slow-link:sync_delay=1"
 CASES = {
-    "probe": ["signsgd", "threshold", "randomk:k=0.02", "bimodal", "sketching", "default:error_feedback=false"],
-    "conv-lm": ["ternary", "powersgd:rank=2,bits=4", "layerwise", "randomk:k=0.02", "topk:error_feedback=false"],
-    "moe": ["topk", "powersgd:rank=2,bits=4", "natural", "topk:k=0.003", "sketching", "layerwise:base_ratio=0.004"],
-    "multitask": ["ternary", "topk:k=0.004", "quantization:bits=3", "powersgd:rank=1,bits=4", "bimodal"],
-    "vit": ["default", "powersgd:rank=1,bits=4", "topk", "topk:k=0.005,error_feedback=false", "randomk"],
+    "probe": ["default", "randomk", "signsgd", "sketching", "threshold", FAST, SLOW, VERY_SLOW],
+    "multitask": ["default", "topk:k=0.004", FAST, SPARSE_ROUNDS, LONG_ROUNDS, SLOW, VERY_SLOW],
+    "conv-lm": [
+        "default",
+        "powersgd:rank=2,bits=4",
+        "randomk:k=0.02",
+        "ternary",
+        "topk",
+        FAST,
+        DILOCO,
+        SPARSE_ROUNDS,
+        LONG_ROUNDS,
+        SLOW,
+        VERY_SLOW,
+    ],
+    "moe": ["default", "powersgd:rank=2,bits=4", "randomk", "topk", "topk:k=0.003", FAST, DILOCO, SLOW, VERY_SLOW],
+    "gpt-muon": [SLOW, VERY_SLOW],
+    "embeddings": ["default", FAST, SLOW, VERY_SLOW],
+    "vit": [
+        "default",
+        "powersgd:rank=1,bits=4",
+        "randomk",
+        "topk",
+        "topk:k=0.005,error_feedback=false",
+        SPARSE_ROUNDS,
+        VERY_SLOW,
+    ],
+    "gan": ["default", FAST, SLOW],
+    "convnet": ["default", "topk", VERY_SLOW],
 }
 HARMLESS, HARMFUL = 0.02, 0.05
 
 
-def verdict(runs: list[tuple[float, float]]) -> str:
+def verdict(runs: list[tuple[float, float]], limit: float) -> str:
     """From each run's gap and its highest health."""
-    harmful = [health > 1 for worse, health in runs if worse > HARMFUL]
-    harmless = [health > 1 for worse, health in runs if worse < HARMLESS]
+    harmful = [health > limit for worse, health in runs if worse > HARMFUL]
+    harmless = [health > limit for worse, health in runs if worse < HARMLESS]
     return (
-        f"health passed 1 in {sum(harmful)} of {len(harmful)} runs that lost over {HARMFUL:.0%}, and in "
+        f"it passed {limit:g} in {sum(harmful)} of {len(harmful)} runs that lost over {HARMFUL:.0%}, and in "
         f"{sum(harmless)} of {len(harmless)} that lost under {HARMLESS:.0%}."
     )
 
@@ -89,7 +118,7 @@ def main() -> None:
     parser.add_argument("configs", nargs="*", metavar="CONFIG", help="default: a list of good and bad ones by recipe")
     parser.add_argument("--recipes", nargs="+", default=list(CASES), help="of benchmarks.suite, with over 96 steps")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--journal", type=pathlib.Path, help="keep results in this file, and reuse those it has")
     parser.add_argument("--cost", action="store_true", help="only time the signal inside a training step")
     options = parser.parse_args()
@@ -110,7 +139,8 @@ def main() -> None:
                 rows.append((worse, [recipe, f"`{config}`", f"{worse:+.1%}", f"{health:.2f}"]))
     print(table(["Recipe", "Config", "Gap", "Highest health"], [row for _, row in sorted(rows)]))
     for kind, results in runs.items():
-        print(f"\n{kind}: {verdict(results)}")
+        for limit in (1, WARN_ABOVE):
+            print(f"\n{kind}: {verdict(results, limit)}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ from gradcomp_lightning.torch_compat import local_shard
 
 WINDOW = 48
 """The backward passes of one measurement."""
+WARN_ABOVE = 1.5
+"""Health below 1 is good. Up to this, a noisy code such as randomk may still do little harm."""
 _ENTRIES = 384
 # A model with more matrices has them measured in turns, so that the cost does not grow with it.
 _MOST_WATCHED = 32
@@ -164,7 +166,7 @@ class LostDescent(Health):
 
     def _warn_if_bad(self) -> None:
         value = self.value() or 0.0
-        if self._warned or value <= 1 or len(self._by_window) < 2:
+        if self._warned or value <= WARN_ABOVE or len(self._by_window) < 2:
             return
         self._warned = True
         layers = self.by_layer()
