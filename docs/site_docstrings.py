@@ -1,11 +1,14 @@
-"""For mkdocstrings: it shows doctests as code only under "Examples:", and our docstrings also say "Example:"."""
+"""For mkdocstrings: gives two headings of our docstrings the names that its parser needs."""
 
 import re
 
 import griffe
 
 
-class SingleExamples(griffe.Extension):
+class Headings(griffe.Extension):
     def on_instance(self, *, obj, **_):
-        if obj.docstring:
-            obj.docstring.value = re.sub(r"^Example:$", "Examples:", obj.docstring.value, flags=re.MULTILINE)
+        renamed = {"Example": "Examples"}  # Only then is a doctest shown as code.
+        if obj.is_class and "NamedTuple" in map(str, obj.bases):  # The parser knows no signature for these.
+            renamed["Args"] = "Attributes"
+        for old, new in renamed.items() if obj.docstring else ():
+            obj.docstring.value = re.sub(rf"^{old}:$", f"{new}:", obj.docstring.value, flags=re.MULTILINE)
