@@ -10,7 +10,7 @@ GPU_TESTS := tests/ops tests/methods tests/engine tests/local_sgd tests/sync/tes
 # uv compiles no bytecode. Without a cache of it, each of the tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint docs gpu install
+.PHONY: demo test test-main test-elastic test-oldest lint docs gpu install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -18,8 +18,14 @@ demo: install
 # The same on every machine. `make gpu` has the tests for a GPU.
 test: export CUDA_VISIBLE_DEVICES =
 test: install .venv-elastic/installed
-	$(BIN)/python -m pytest -q -n 2 $(addprefix --deselect=,$(ELASTIC_TESTS))
-	.venv-elastic/bin/python -m pytest -q -n 2 $(ELASTIC_TESTS)
+	$(MAKE) -j 2 test-main test-elastic
+
+# Ranks often wait for each other, so it takes three workers to fill two cores.
+test-main: install
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(addprefix --deselect=,$(ELASTIC_TESTS))
+
+test-elastic: .venv-elastic/installed
+	.venv-elastic/bin/python -m pytest -q -p no:cacheprovider $(ELASTIC_TESTS)
 
 # The floors are resolved on their own, so that the test tools, which have none, stay recent.
 test-oldest: install

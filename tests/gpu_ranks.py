@@ -50,7 +50,6 @@ def pack(function):
 def unpack(packed, rank):
     """Set this process up as a rank, and return the test's function."""
     os.environ.update(packed[0])
-    torch.set_num_threads(1)
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     for package in _ACCELERATORS:  # Lightning would refuse ranks that share a GPU.

@@ -25,6 +25,7 @@ FINAL_CHECKS = []
 
 def _rank_main(function, rank, ranks, folder, timeout):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)  # It remakes torch's thread pool after the fork. Autograd's threads would race to do that.
     try:
         gpus = torch.cuda.device_count()
         if gpus:
