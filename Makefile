@@ -10,7 +10,7 @@ GPU_TESTS := tests/ops tests/methods tests/engine tests/local_sgd tests/sync/tes
 # uv compiles no bytecode. Without a cache of it, each of the tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-main test-elastic test-oldest lint docs gpu install
+.PHONY: demo test test-main test-slow test-elastic test-oldest lint docs gpu install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -22,7 +22,11 @@ test: install .venv-elastic/installed
 
 # Ranks often wait for each other, so it takes three workers to fill two cores.
 test-main: install
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(addprefix --deselect=,$(ELASTIC_TESTS))
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not slow" $(addprefix --deselect=,$(ELASTIC_TESTS))
+
+test-slow: export CUDA_VISIBLE_DEVICES =
+test-slow: install
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 test-elastic: .venv-elastic/installed
 	.venv-elastic/bin/python -m pytest -q -p no:cacheprovider $(ELASTIC_TESTS)

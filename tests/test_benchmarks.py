@@ -41,6 +41,7 @@ def test_the_overhead_benchmark_trains_each_contender():
     assert min(times) > 0
 
 
+@pytest.mark.slow
 def test_a_run_counts_its_bytes_and_is_kept_in_the_journal(tmp_path):
     if subprocess.call(link.isolated(["true"])):
         pytest.skip("network namespaces are not allowed here")
@@ -50,6 +51,7 @@ def test_a_run_counts_its_bytes_and_is_kept_in_the_journal(tmp_path):
     assert execute(run, journal) == result
 
 
+@pytest.mark.slow
 def test_the_overlap_benchmark_fills_a_row():
     if subprocess.call(link.isolated(["true"])):
         pytest.skip("network namespaces are not allowed here")

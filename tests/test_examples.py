@@ -77,6 +77,7 @@ def untrained_loss(small_model):
 
 
 @pytest.mark.parametrize(("flags", "saving", "gain"), [([], 35, 0.5), (["--lora"], 4, 0.03)])
+@pytest.mark.slow
 def test_finetuning_with_accelerate(flags, saving, gain, small_model, untrained_loss, tmp_path):
     options = [f"--model={small_model}", "--steps=2", "--held-out=8", f"--output={tmp_path}", *flags]
     output, _ = on_launched_ranks(lambda rank: run_example("finetune_accelerate.py", *options, through_runner=True))
@@ -86,6 +87,7 @@ def test_finetuning_with_accelerate(flags, saving, gain, small_model, untrained_
 
 
 @pytest.mark.parametrize(("flags", "saving", "gain"), [([], 35, 0.5), (["--lora"], 4, 0.03)])
+@pytest.mark.slow
 def test_finetuning_with_the_trainer(flags, saving, gain, small_model, untrained_loss, tmp_path):
     options = [f"--model={small_model}", "--steps=2", "--held-out=8", f"--output={tmp_path}", *flags]
     output, _ = on_launched_ranks(lambda rank: run_example("finetune_trainer.py", *options))

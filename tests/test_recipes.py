@@ -31,6 +31,7 @@ def loss_after(contender, workload, ranks=2):
 
 @on_gloo
 @pytest.mark.parametrize("name", SHORTENED)
+@pytest.mark.slow
 def test_the_default_stays_close_to_plain_ddp(name):
     workload = dataclasses.replace(RECIPES[name].workload(), **SHORTENED[name])
     bound = (1 + MAX_GAP) * loss_after("ddp", workload)

@@ -148,6 +148,7 @@ def test_a_machine_that_cannot_store_its_copy_stops_all_with_the_cause(tmp_path)
     on_machines(run)
 
 
+@pytest.mark.slow
 def test_torchrun_goes_on_when_the_machine_of_rank_0_is_replaced_by_an_empty_one(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"]).returncode:
         pytest.skip("mount namespaces are not allowed here")

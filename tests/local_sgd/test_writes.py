@@ -34,7 +34,9 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(
+    "write", [name if name == "prune" else pytest.param(name, marks=pytest.mark.slow) for name in WRITES]
+)
 @pytest.mark.parametrize("spec", [*PRESETS, "signsgd:local_steps=4,outer_lr=1,outer_momentum=0.5"])
 def test_a_write_to_any_one_parameter_at_any_step_becomes_the_global_weights(spec, write, caplog):
     def run(rank):

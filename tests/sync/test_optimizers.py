@@ -13,6 +13,7 @@ SHAPES = [(192, 160), (3, 64, 160)]
 
 @pytest.mark.parametrize("spec", ["default", "quantization", "topk", "layerwise", "ef21"])
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.slow
 def test_rows_with_a_small_loss_weight_get_their_gradient_too(spec, ranks):
     def errors(rank, spec):
         ddp, _, _ = wrap(Probe(SHAPES), spec)

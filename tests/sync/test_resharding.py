@@ -74,7 +74,9 @@ def test_a_resume_in_mid_round_is_exact(consolidates, tmp_path):
     on_ranks(run, 4)
 
 
-@pytest.mark.parametrize("spec", ["slow-link", "slow-link:residual_dtype=fp32", "default"])
+@pytest.mark.parametrize(
+    "spec", ["slow-link", pytest.param("slow-link:residual_dtype=fp32", marks=pytest.mark.slow), "default"]
+)
 def test_the_mean_state_survives_other_numbers_of_shards_and_replicas(spec, tmp_path):
     def follow(layouts, first):
         """Each run goes on from the one before, and returns the mean state at its start and its end."""
