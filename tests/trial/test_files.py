@@ -94,6 +94,14 @@ def work_in_a_new_folder():
     os.removedirs("out/empty")
 
 
+def list_folders():
+    Path("out/new").mkdir()
+    Path("out/new/x").touch()
+    found = [sorted(map(str, Path(name).rglob("*"))) for name in ("latest", "out", "out/new")]
+    with open("latest/model.pt") as file:
+        return found, sorted(entry.path for entry in os.scandir("out")), file.name
+
+
 def remove_in_another_process():
     (process := multiprocessing.get_context("fork").Process(target=shutil.rmtree, args=["out"])).start()
     process.join()
@@ -145,7 +153,7 @@ def in_a_project(folder, function, overlay=None):
 
 
 HABITS = [rotate_checkpoints, start_afresh, append_to_a_log, save_atomically, keep_a_backup, move_a_link, use_libraries]
-HABITS += [work_in_a_new_folder, remove_in_another_process]
+HABITS += [work_in_a_new_folder, list_folders, remove_in_another_process]
 
 
 @pytest.mark.parametrize("habit", [*HABITS, make_mistakes])
@@ -153,6 +161,22 @@ def test_a_script_sees_its_writes_and_the_real_files_do_not(tmp_path, habit):
     expected, changed = in_a_project(tmp_path / "plain", habit)
     assert changed == (habit in HABITS)
     assert in_a_project(tmp_path / "guarded", habit, Overlay(str(tmp_path / "copies"), [])) == (expected, False)
+
+
+def test_a_file_is_whole_while_another_rank_is_copying_it(tmp_path, monkeypatch):
+    (data := tmp_path / "tokens.bin").write_bytes(b"all tokens")
+    first, second = (Overlay(str(tmp_path / "copies"), []) for _ in range(2))
+
+    def interrupted_copy(source, target, **_):
+        monkeypatch.undo()
+        Path(target).write_bytes(b"all")
+        with open(second.changes(data), "ab+") as file:
+            file.write(b" and more")
+        with open(target, "ab") as file:
+            file.write(b" tokens")
+
+    monkeypatch.setattr(shutil, "copy2", interrupted_copy)
+    assert Path(first.changes(data)).read_bytes() == b"all tokens and more"
 
 
 def test_a_write_that_cannot_be_redirected_is_refused(tmp_path):

@@ -50,13 +50,26 @@ def _is_of_the_system(path: str) -> bool:
     return _is_in(path, SYSTEM) and not _is_in(path, ["/dev/shm"])
 
 
+class _Entry:
+    """An `os.DirEntry` whose path begins with the folder as the script has named it, wherever the file is."""
+
+    def __init__(self, entry: os.DirEntry, folder: Any) -> None:
+        self._entry, self.path = entry, os.path.join(os.fsdecode(folder), os.fsdecode(entry.name))
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+
 class _Entries:
     """What `os.scandir` returns, over entries that have been read already."""
 
-    def __init__(self, entries: Iterable[os.DirEntry]) -> None:
+    def __init__(self, entries: Iterable[_Entry]) -> None:
         self._entries = iter(entries)
 
-    def __next__(self) -> os.DirEntry:
+    def __next__(self) -> _Entry:
         return next(self._entries)
 
     def __iter__(self) -> "_Entries":
@@ -119,7 +132,7 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike) or path in ("", ":memory:"):
             return None
         full = os.path.join(os.getcwd(), os.fsdecode(path))
-        # The script sees the paths of copies in listings, and when it changes into a folder that it has made.
+        # The script sees the path of a copy when it changes into a folder that it has made.
         return self._resolve(full.removeprefix(self._folder) if _is_in(full, [self._folder]) else full, follow)
 
     def _must_not_change(self, real: str) -> bool:
@@ -137,10 +150,11 @@ class Overlay:
         return self._must_not_change(os.path.realpath(os.fsdecode(path)))
 
     def reads(self, path: Any, follow: bool = True) -> Any:
-        """Where the script's view of `path` is."""
+        """Where the script's view of `path` is. That is `path` itself if it leads there, since a name may matter."""
         if (real := self._name(path, follow)) is None:
             return path
-        return path if (seen := self._seen(real)) == os.path.abspath(path) else seen
+        seen, name = self._seen(real), os.fsdecode(path)
+        return path if seen == os.path.abspath(name) or (follow and seen == os.path.realpath(name)) else seen
 
     def replaces(self, path: Any, follow: bool = True) -> Any:
         """Where to write a new `path`."""
@@ -155,10 +169,19 @@ class Overlay:
         target, real = self.replaces(path, follow), self._guarded(path, follow)
         if real is not None and self._seen(real) == real and os.path.lexists(real):
             if os.path.isdir(real) and not os.path.islink(real):
-                shutil.copytree(real, target, symlinks=True, dirs_exist_ok=True, copy_function=_copy_if_missing)
+                shutil.copytree(real, target, symlinks=True, dirs_exist_ok=True, copy_function=self._copy)
             else:
-                shutil.copy2(real, target, follow_symlinks=False)
+                self._copy(real, target)
         return target
+
+    def _copy(self, real: str, target: str) -> None:
+        """Unless the copy is there. Ranks open a file at the same time, and none may see a part of it."""
+        if not os.path.lexists(target):
+            draft = f"{self._folder}.{os.getpid()}.{threading.get_ident()}"
+            shutil.copy2(real, draft, follow_symlinks=False)
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, target, follow_symlinks=False)
+            os.remove(draft)
 
     def _mapping(self, kind: str, place: int = 0, name: str = "path") -> Callable[..., Any]:
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -212,18 +235,18 @@ class Overlay:
             self._note_removal(real)
 
     def _set_attribute(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-        """A real file keeps its times and permissions."""
-        if not self._is_real(seen := self.reads(path)):
+        """A real file keeps its times and permissions. A missing one must raise, or `Path.touch` would not make it."""
+        if not self._is_real(seen := self.reads(path)) or not os.path.lexists(seen):
             original(seen, *args, **kwargs)
 
     def _scandir(self, original: Callable[..., Any], path: Any = ".") -> Any:
         real, seen = self._guarded(path), self.reads(path)
         if real is None or self._seen(real) != real or not (self._removed or os.path.isdir(self._folder + real)):
-            return original(seen)
+            return original(path) if seen is path else _Entries([_Entry(entry, path) for entry in original(seen)])
         entries = {e.name: e for e in original(seen) if os.path.join(real, os.fsdecode(e.name)) not in self._removed}
         with contextlib.suppress(FileNotFoundError):
             entries |= {e.name: e for e in original(self._folder + real) if e.name not in entries or not e.is_dir()}
-        return _Entries(entries.values())
+        return _Entries(_Entry(entry, path) for entry in entries.values())
 
     def _listdir(self, _: object, path: Any = None) -> list[str]:
         with self._scandir(os.scandir, "." if path is None else path) as entries:
@@ -289,11 +312,6 @@ class Overlay:
         owner, attribute, original = wrapt.resolve_path(module, name)
         setattr(owner, attribute, wrapped := self._wrap(original, wrapper))
         _replace_everywhere({id(original): wrapped}, module.__name__.partition(".")[0])
-
-
-def _copy_if_missing(source: str, target: str) -> None:
-    if not os.path.lexists(target):
-        shutil.copy2(source, target)
 
 
 def _replace_everywhere(replacements: dict[int, Any], package: str = "") -> None:
