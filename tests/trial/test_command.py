@@ -35,7 +35,8 @@ class Page(html.parser.HTMLParser):
 
 
 def test_a_trial_recommends_a_spec_and_writes_a_report(hub, tmp_path, capsys):
-    configs = ["--configs", f"default;{NAME[:8]}*=signsgd", EXPLODING, "slow-link:local_steps=100", "topk;nothing=none"]
+    configs = ["--configs", f"default;{NAME[:8]}*=signsgd", EXPLODING]
+    configs += ["--configs", "slow-link:local_steps=100", "topk;nothing=none"]
     assert main(["try", "--megabits", "1", *configs, SCRIPT, "out", "30", "names"]) == 0
     output = " ".join(capsys.readouterr().out.split())
     assert "trained for 25 steps, and were scored on the next 5 batches" in output  # The script ends after 30.
@@ -62,12 +63,13 @@ def test_the_presets_and_the_scripts_own_config_are_the_candidates(hub, capsys):
     [
         ("import argparse; argparse.ArgumentParser().parse_args()", "unrecognized arguments: --steps 3"),
         ("print('nothing to do')", "took no training step"),
+        ("pass", "--megabits stands after the script's name"),
         ("x = (", "SyntaxError"),
     ],
 )
 def test_a_script_that_fails_shows_its_own_error(hub, tmp_path, capsys, source, message):
     (tmp_path / "train.py").write_text(source)
-    assert main(["try", "train.py", "--steps", "3"]) == 1
+    assert main(["try", "train.py", "--steps", "3", "--megabits=1"]) == 1
     assert message in capsys.readouterr().err and os.listdir(tmp_path) == ["train.py"]
 
 

@@ -101,7 +101,7 @@ def test_cloud_storage_is_read_and_never_changed(passes):
         from fsspec.implementations.memory import MemoryFileSystem
 
         class Bucket(MemoryFileSystem):
-            protocol = "s3"
+            protocol = "lakefs"
 
         fsspec.filesystem("memory").pipe("/run/last.ckpt", b"real")
         bucket = Bucket()

@@ -74,7 +74,7 @@ def trial(output, hub, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "spec", "habits"),
     [
-        ("accelerate", "none", ["saves", "pushes"]),
+        ("accelerate", "none", ["saves", "pushes", "hooks"]),
         ("accelerate", LOCAL, ["saves", "mentions"]),
         ("lightning", "none", ["mentions"]),
         ("lightning", LOCAL, ["tunes"]),
@@ -117,6 +117,8 @@ def test_batches_that_differ_between_runs_show(trial):
     [
         ("accelerate", "raises", "KeyError: 'no such column'", 'with_accelerate.py", line'),
         ("accelerate", "dies", "Rank 1 was killed by SIGKILL", "rank 1's output"),
+        ("accelerate", "bypasses", "took no training step", ""),
+        ("lightning", "finished", "took no training step", ""),
         ("lightning", "shards", "cannot stand in for the strategy 'fsdp'", "lightning.Trainer("),
     ],
 )

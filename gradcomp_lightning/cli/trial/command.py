@@ -20,6 +20,10 @@ try:
 except ModuleNotFoundError as error:
     sys.exit(f"gradcomp try needs the extra 'try' ({error}): pip install jinja2 matplotlib tabulate tqdm")
 
+_UPLOADS = (
+    "gradcomp try: The script's files go to a scratch folder, but what it uploads or deletes with a network client of "
+    "its own, such as boto3, is real."
+)
 _UNCONFINED = (
     "gradcomp try: This system has no Landlock (Linux 5.19 or later). The script's own writes are still redirected, "
     "but those of other programs that it starts, and of compiled libraries such as HDF5, will be real."
@@ -31,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         "gradcomp try",
         usage="%(prog)s [flags] script [its arguments]",
         description="Run a Lightning, Accelerate or transformers script briefly on this machine, uncompressed and with "
-        "each config, and recommend one for your link. The script's saves, logs and pushes are discarded.",
+        "each config, and recommend one for your link. The script's files, logs and pushes to the Hub are discarded.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -40,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--latency-ms", type=float, default=1, help="of one hop, as `gradcomp check` prints it (default: 1)")
     add("--step-ms", type=float, help="a step on one device of your cluster (default: as measured here)")
     add("--steps", type=int, default=200, help="the training steps of each run (default: 200)")
-    add("--configs", nargs="+", metavar="SPEC", help="default: the presets, and the script's own config")
+    summary = "default: the presets, and the script's own config"
+    add("--configs", nargs="+", action="extend", metavar="SPEC", help=summary)
     add("--report", type=pathlib.Path, default="gradcomp-try.html", metavar="FILE", help="default: %(default)s")
     summary = "a folder in which the script's writes are real, such as a cache of its data"
     add("--writable", action="append", default=[], metavar="FOLDER", help=summary)
@@ -89,6 +94,9 @@ def main(argv: list[str]) -> int:
     except (ValueError, ImportError) as error:
         print(f"gradcomp try: {error}", file=sys.stderr)
         return 2
+    if late := {word.partition("=")[0] for word in options.script} & {"--megabits", "--latency-ms", "--configs"}:
+        print(f"gradcomp try: {min(late)} stands after the script's name, so it goes to the script.", file=sys.stderr)
+    print(_UPLOADS, file=sys.stderr)
     if not landlock.is_available():
         print(_UNCONFINED, file=sys.stderr)
     writable = [os.path.abspath(folder) for folder in options.writable]

@@ -1,15 +1,14 @@
-"""Puts a script's `Accelerator` or transformers `Trainer` on the trial's config, without its trackers and saves."""
+"""Puts a script's `Accelerator` or transformers `Trainer` on the trial's config, without its saves and uploads."""
 
 from collections.abc import Callable
 from typing import Any
 
 from gradcomp_lightning.cli.runner import compress_accelerators_and_trainers
 from gradcomp_lightning.cli.trial.recorder import Recorder
-from gradcomp_lightning.cli.trial.services import wrap_on_import
+from gradcomp_lightning.cli.trial.services import HARMLESS_TRACKERS, wrap_on_import
 from gradcomp_lightning.integrations.huggingface.internals import ACCELERATOR_MODULE, TRAINER_MODULE
 
 _QUIET_ARGUMENTS = {
-    "report_to": [],
     "push_to_hub": False,
     "save_strategy": "no",
     "load_best_model_at_end": False,
@@ -20,7 +19,7 @@ _QUIET_ARGUMENTS = {
 def _hook_accelerator(recorder: Recorder) -> None:
     def init(original: Callable[..., None], accelerator: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
-        accelerator.log_with = []
+        accelerator.log_with = [each for each in accelerator.log_with if str(each) in HARMLESS_TRACKERS]
 
     def backward(original: Callable[..., None], accelerator: Any, args: Any, kwargs: Any) -> None:
         with recorder.backward(args[0] if args else kwargs["loss"], accelerator.gradient_accumulation_steps):
@@ -29,20 +28,26 @@ def _hook_accelerator(recorder: Recorder) -> None:
     wrap_on_import(ACCELERATOR_MODULE, "Accelerator.__init__", init)
     wrap_on_import(ACCELERATOR_MODULE, "Accelerator.backward", backward)
     wrap_on_import(ACCELERATOR_MODULE, "Accelerator.end_training", lambda *_: recorder.end())
+    # DDP takes one communication hook, and that is the run's.
+    wrap_on_import("accelerate.utils", "DistributedDataParallelKwargs.register_comm_hook", lambda *_: None)
 
 
 def _hook_trainer(recorder: Recorder) -> None:
     def init(original: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
         if (arguments := args[1] if len(args) > 1 else kwargs.get("args")) is not None:
-            vars(arguments).update(_QUIET_ARGUMENTS)
+            trackers = [name for name in HARMLESS_TRACKERS if name in (arguments.report_to or ())]
+            vars(arguments).update(_QUIET_ARGUMENTS, report_to=trackers)
         original(*args, **kwargs)
 
     def train(original: Callable[..., None], trainer: Any, args: Any, kwargs: Any) -> None:
         from transformers import EarlyStoppingCallback
 
         for callback in list(trainer.callback_handler.callbacks):
-            is_tracker = any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).mro())
-            if is_tracker or isinstance(callback, EarlyStoppingCallback):
+            trackers = [
+                kind for kind in type(callback).mro() if kind.__module__.startswith("transformers.integrations")
+            ]
+            uploads = any(kind.__name__.lower().removesuffix("callback") not in HARMLESS_TRACKERS for kind in trackers)
+            if uploads or isinstance(callback, EarlyStoppingCallback):
                 trainer.remove_callback(callback)
         original(*args, **kwargs)
         recorder.end()

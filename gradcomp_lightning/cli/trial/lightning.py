@@ -1,17 +1,16 @@
-"""Puts a script's Lightning `Trainer` or `Fabric` on the trial's ranks and config, without its loggers and saves."""
+"""Puts a script's Lightning `Trainer` or `Fabric` on the trial's ranks and config, without its saves and uploads."""
 
 import functools
 import importlib
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from gradcomp_lightning.cli.trial import internals
 from gradcomp_lightning.cli.trial.recorder import Recorder
-from gradcomp_lightning.cli.trial.services import wrap_on_import
+from gradcomp_lightning.cli.trial.services import HARMLESS_TRACKERS, wrap_on_import
 
 # Lightning ships twice: the Trainer's package, Fabric's, and our module for the two.
 _PACKAGES = [
@@ -56,7 +55,12 @@ def _on_our_ranks(
     return given | place | {"strategy": strategy, "plugins": plugins}
 
 
-def _silent_logger(package: Any, scratch: str) -> Any:
+def _harmless_logger(package: Any, given: Any, scratch: str) -> Any:
+    """The script's own, or a stand-in for one that may upload."""
+    is_known = type(given).__name__.lower().removesuffix("logger") in HARMLESS_TRACKERS
+    if is_known and type(given).__module__.startswith(package.__name__) and "://" not in str(given.save_dir):
+        return given
+
     class SilentLogger(package.loggers.logger.DummyLogger):
         save_dir = log_dir = root_dir = scratch
 
@@ -76,17 +80,22 @@ def _hook_trainer(name: str, our_module: str, recorder: Recorder, scratch: str) 
             def on_train_end(self, *_: object) -> None:
                 recorder.end()
 
+            on_fit_end = on_train_end  # Training does not even start from the checkpoint of a finished run.
+
         TrialCallback.is_trial = True
         kwargs = _on_our_ranks(package, ours, recorder, kwargs, internals.ddp_arguments)
         kwargs["callbacks"] = [TrialCallback(), *_as_list(kwargs.get("callbacks"))]
         if kwargs.get("logger") is not False and not kwargs.get("barebones"):
-            kwargs["logger"] = _silent_logger(package, scratch)
+            given = True if kwargs.get("logger") is None else kwargs["logger"]
+            kwargs["logger"] = [_harmless_logger(package, each, scratch) for each in _as_list(given)]
         original(*args, **kwargs)
 
     def backward(original: Callable[..., Any], strategy: Any, args: Any, kwargs: Any) -> Any:
         # The Tuner's searches run without callbacks, and are no part of the training.
-        trains = any(hasattr(each, "is_trial") for each in strategy.lightning_module.trainer.callbacks)
-        with recorder.backward(args[0]) if trains else nullcontext():
+        if not any(hasattr(each, "is_trial") for each in strategy.lightning_module.trainer.callbacks):
+            recorder.unseen_updates = 0
+            return original(*args, **kwargs)
+        with recorder.backward(args[0]):
             return original(*args, **kwargs)
 
     def save_checkpoint(original: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:

@@ -68,6 +68,8 @@ class Recorder:
     ) -> None:
         self.plan, self.config = plan, config
         self.own_spec: str | None = None
+        self.unseen_updates = 0
+        """Those before the first step. A script that trains out of our sight would otherwise run to its end."""
         self._on_step, self._on_end = on_step, on_end
         self._models: dict[nn.Module, CompressionSync | PlainDDP] = {}
         self._leader: CompressionSync | PlainDDP | None = None
@@ -173,6 +175,9 @@ class Recorder:
     def _restore_rates(self, optimizer: Optimizer, *_: object) -> None:
         for group, rate in self._lowered.pop():
             group["lr"] = rate
+        self.unseen_updates += not self.steps
+        if self.unseen_updates > self.plan.length:
+            self.end()
         self._updated_at[id(optimizer)] = self.steps
         self._updaters.setdefault(self._backward_passes, set()).add(id(optimizer))
 

@@ -21,8 +21,8 @@ from gradcomp_lightning.cli.trial.plan import Plan, Record, Script
 
 _LOG_LINES = 100
 _NO_STEP = (
-    "The script took no training step through a Lightning Trainer, Fabric or an Accelerator. If it uses one, it may "
-    "have resumed a run that is finished."
+    "The script took no training step through a Trainer, fabric.backward() or accelerator.backward(). If it uses one, "
+    "it may have resumed a run that is finished."
 )
 
 
@@ -57,7 +57,7 @@ def _joined(records: list[Record]) -> Record:
 def _failure(message: str, index: int, place: rank.Place) -> RunError:
     log = pathlib.Path(place.log(index))
     lines = log.read_text(errors="replace").split("\n")[-_LOG_LINES:] if log.exists() else []
-    output = f"The end of rank {index}'s output:\n\n" + "\n".join(lines).rstrip()
+    output = f"The end of rank {index}'s output:\n\n" + ("\n".join(lines).rstrip() or "(nothing)")
     if re.search("FileNotFound|No such file|Permission ?[Dd]enied", output):
         output += "\n\nA trial redirects or refuses the script's writes. If some must be real, see --writable."
     return RunError(message, output)

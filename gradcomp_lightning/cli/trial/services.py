@@ -12,6 +12,8 @@ from typing import Any
 
 import wrapt
 
+HARMLESS_TRACKERS = ("csv", "tensorboard", "wandb")
+"""These only write files or are disabled, so they stay. Scripts reach into them, and name checkpoints after them."""
 _SWITCHES = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -21,7 +23,8 @@ _SWITCHES = {
     "HF_HUB_DISABLE_XET": "1",  # It downloads in compiled code, whose writes cannot be redirected.
 }
 _CHANGES_THE_HUB = re.compile(r"(create|upload|preupload|delete|permanently_delete|update|move|copy|batch|sync|super)_")
-_REMOTE = {"s3", "gs", "gcs", "abfs", "az", "adl", "oci", "oss", "hf", "hdfs", "webhdfs", "dbfs", "sftp", "ftp", "smb"}
+# fsspec's protocols for this machine, and those that only pass their writes on to another file system.
+_LOCAL = {"file", "memory", "abstract", "dir", "zip", "tar", "blockcache", "filecache", "simplecache"}
 _CHANGES_STORAGE = re.compile(r"(rm|mv|cp|put|pipe)(_file)?$|(rmdir|mkdir|makedirs|copy|touch)$")
 
 
@@ -48,7 +51,7 @@ def _discard_remote_writes(init: Callable[..., None], storage: Any, args: Any, k
         return type(storage).open(storage, path, mode, *args, **kwargs)
 
     init(*args, **kwargs)
-    if _REMOTE.intersection([storage.protocol] if isinstance(storage.protocol, str) else storage.protocol):
+    if _LOCAL.isdisjoint([storage.protocol] if isinstance(storage.protocol, str) else storage.protocol):
         storage.open = open_file
         for name in filter(_CHANGES_STORAGE.match, dir(storage)):
             setattr(storage, name, lambda *args, **kwargs: None)

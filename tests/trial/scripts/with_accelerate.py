@@ -6,15 +6,32 @@ import sys
 
 import job
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs
+from accelerate.tracking import GeneralTracker
 from accelerate.utils import ProjectConfiguration
 from torch.utils.data import DataLoader
+
+
+class Uploader(GeneralTracker):
+    name, requires_logging_directory, tracker = "uploader", False, None
+
+    def log(self, *_, **__):
+        sys.exit("This line stands for an upload, which a trial must not reach.")
+
 
 output, steps, *habits = sys.argv[1:]
 accumulated = 2 if "accumulates" in habits else 1
 project = ProjectConfiguration(output, automatic_checkpoint_naming=True, total_limit=1, iteration=5)
-accelerator = Accelerator(project_config=project, log_with="tensorboard", gradient_accumulation_steps=accumulated)
+hooks = [DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)] * ("hooks" in habits)
+accelerator = Accelerator(
+    project_config=project,
+    log_with=["tensorboard", Uploader()],
+    gradient_accumulation_steps=accumulated,
+    kwargs_handlers=hooks,
+)
 accelerator.init_trackers("logs")
+if accelerator.is_main_process:
+    accelerator.get_tracker("tensorboard").writer.add_text("note", "by hand")
 if "mentions" in habits:
     from gradcomp_lightning import enable_compression
 
@@ -34,10 +51,11 @@ for step, batch in enumerate(loader):
         batch["inputs"] += int.from_bytes(os.urandom(2), "big") / 2**20
     with accelerator.accumulate(model):
         loss = model(**batch)["loss"]
-        accelerator.backward(loss)
+        (torch.Tensor.backward if "bypasses" in habits else accelerator.backward)(loss)
         optimizer.step()
         optimizer.zero_grad()
     accelerator.log({"loss": loss.item()}, step=step)
+    assert step < 26 or "bypasses" not in habits, "The trial should have given up."
     if step == 3 and accelerator.process_index == 1:
         if "raises" in habits:
             raise KeyError("no such column")

@@ -19,6 +19,11 @@ if "shards" in habits:
     strategy = "fsdp"
 
 
+class Uploader(CSVLogger):
+    def log_metrics(self, *_, **__):
+        sys.exit("This line stands for an upload, which a trial must not reach.")
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -44,13 +49,14 @@ checkpoints = ModelCheckpoint(output, every_n_train_steps=5, save_last=True, ena
 trainer = lightning.Trainer(
     strategy=strategy,
     devices=1,
-    max_epochs=1,
+    max_epochs=0 if "finished" in habits else 1,
     log_every_n_steps=1,
-    logger=CSVLogger(output),
+    logger=[CSVLogger(output), Uploader(output)],
     callbacks=[checkpoints, LearningRateMonitor(), EarlyStopping("loss")],
 )
 module = Module()
+assert len(trainer.loggers) == 2 and trainer.logger.log_dir.startswith(output)  # Checkpoints may be looked for there.
 if "tunes" in habits:
-    Tuner(trainer).lr_find(module, num_training=3, update_attr=False)
+    Tuner(trainer).lr_find(module, num_training=26, early_stop_threshold=None, update_attr=False)
 trainer.fit(module)
 sys.exit("This line stands for an upload, which a trial must not reach.")
