@@ -18,10 +18,9 @@ from benchmarks.run import Launcher, Run
 from benchmarks.suite import table
 from gradcomp_lightning.cli.trial.plan import Script
 from gradcomp_lightning.cli.trial.schedule import PRESETS, run_trial
-from gradcomp_lightning.cli.trial.verdict import SHORTER, Network, Row, Runs, judge, step_ratio
+from gradcomp_lightning.cli.trial.verdict import SHORTER, Network, Runs, judge, step_ratio
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.local_sgd.rounds import shortest_delay
-from gradcomp_lightning.tuning.cost_model import CODEC_SHARE, codec_seconds, estimate_cost, step_seconds
 
 
 def pinned(preset: str) -> str:
@@ -50,20 +49,12 @@ def whole_runs(launcher: Launcher, workload: str, ranks: int) -> list[float]:
     return [step_ratio(loss, dense["loss"], shorter["loss"]) for loss in losses]
 
 
-def seconds(row: Row, runs: Runs, network: Network) -> float:
-    """Of a step. A preset for which the trial was too short may still be the best choice, so it gets an estimate."""
-    if not math.isnan(row.step_seconds):
-        return row.step_seconds
-    config, job = resolve_config(row.spec), network.job(runs.dense)
-    codec = codec_seconds(row.spec.partition(":")[0], CODEC_SHARE * job.compute)
-    return step_seconds(job, estimate_cost(config, runs.dense.parameters, network.ranks, codec))
-
-
 def outcome(runs: Runs, ratios: list[float], network: Network) -> tuple[str, float, float]:
     """The recommendation, and its true time over the best choice's and over plain DDP's."""
     verdict = judge(runs, network)
-    times = {row.spec: ratio * seconds(row, runs, network) for row, ratio in zip(verdict.rows, ratios, strict=True)}
-    times = {spec: time for spec, time in times.items() if not math.isnan(time)} | {"none": verdict.dense.step_seconds}
+    times = {row.spec: ratio * row.step_seconds for row, ratio in zip(verdict.rows, ratios, strict=True)}
+    times = {spec: math.inf if math.isnan(time) else time for spec, time in times.items()}  # A whole run may diverge.
+    times["none"] = verdict.dense.step_seconds
     choice = verdict.best.spec if verdict.best else "none"
     return choice.partition(":")[0], times[choice] / min(times.values()), times[choice] / times["none"]
 
@@ -78,7 +69,8 @@ def main() -> None:
     parser.add_argument("--journal", type=pathlib.Path, help="keep the whole runs in this file, and reuse those it has")
     parser.add_argument("--trials", type=pathlib.Path, help="keep the trials in this folder, and reuse those it has")
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["benchmarks.recipes.script", "sklearn.datasets", "torch._dynamo"])
+    slow_imports = ["sklearn.datasets", "torch._dynamo", "transformers.models.bert.modeling_bert", "peft"]
+    multiprocessing.set_forkserver_preload(["benchmarks.recipes.script", *slow_imports])
     multiprocessing.forkserver.ensure_running()
 
     steps, choices = [], []

@@ -42,7 +42,7 @@ def test_the_gap_becomes_steps_and_the_bytes_time():
     assert verdict.dense.step_seconds == pytest.approx(0.1 + 0.8 - 0.2 / 3)
     assert row.step_seconds == pytest.approx(0.11 + 0.08 - 0.2 / 3)
     assert row.speed_up == pytest.approx(verdict.dense.step_seconds / row.step_seconds / 1.2)
-    assert verdict.notes == []
+    assert verdict.notes == [] and "if you train for 20% more steps" in text.advice(verdict)
 
 
 def test_accumulation_and_buffers_cost_plain_ddp_time():

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import textwrap
 from importlib import resources
 from typing import Any
 
@@ -29,7 +30,7 @@ def _smoothed(losses: list[float], window: int) -> np.ndarray:
 @matplotlib.rc_context(_STYLE)
 def _plot(verdict: Verdict, kind: str) -> str:
     """An SVG image as a data URL. `kind` is "steps", "gap" or "time"."""
-    plan, figure = verdict.plan, Figure((7.5, 3.2), layout="constrained")
+    plan, figure = verdict.plan, Figure((7.5, 3.2 + 0.1 * len(verdict.rows)), layout="constrained")
     axes, shown = figure.subplots(), []
     assert verdict.dense.record is not None
     dense = _smoothed(verdict.dense.record.losses, window := 2 * (plan.steps // 40) + 1)
@@ -41,8 +42,9 @@ def _plot(verdict: Verdict, kind: str) -> str:
         losses = losses - dense[: len(losses)] if kind == "gap" else losses[: plan.steps if kind == "time" else None]
         steps = np.arange(1, len(losses) + 1) * (row.step_seconds if kind == "time" else 1)
         color = f"C{index - 1}" if index else "black"
-        axes.plot(steps, losses, color=color, linewidth=1.2, label=text.name_of(row, verdict)[:48])
-        shown += [] if row.trouble else [each for each in losses[plan.steps // 10 :] if -math.inf < each <= ceiling]
+        axes.plot(steps, losses, color=color, linewidth=1.2, label=textwrap.fill(text.name_of(row, verdict), 56))
+        if not row.trouble and not row.steps > text.HOPELESS:
+            shown += [each for each in losses[plan.steps // 10 :] if -math.inf < each <= ceiling]
     if (spread := max(shown) - min(shown)) > 0:  # The first steps, and a spike in one run, would flatten the rest.
         axes.set_ylim(min(shown) - 0.05 * spread, max(shown) + 0.15 * spread)
     if kind == "time":
@@ -57,7 +59,7 @@ def _plot(verdict: Verdict, kind: str) -> str:
             axes.axvspan(start, end, color=shade, zorder=0)
             axes.text((start + end) / 2, 0.98, label, transform=axes.get_xaxis_transform(), ha="center", va="top")
     axes.set_ylabel("Loss less plain DDP's" if kind == "gap" else "Training loss")
-    figure.legend(loc="outside right upper", frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 

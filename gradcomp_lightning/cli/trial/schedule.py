@@ -41,12 +41,11 @@ def with_delay(spec: str, dense: Record, network: Network) -> str:
 
 def _own_specs(dense: Record) -> list[str]:
     """The script's own config, unless that is a preset, or one that cannot be tried from here."""
-    try:
-        check_spec(dense.own_spec or "")
-    except ValueError:
+    if dense.own_spec is None:
         return []
-    is_known = resolve_config(dense.own_spec) in map(resolve_config, (*PRESETS, _DENSE))
-    return [] if is_known or dense.own_spec is None else [dense.own_spec]
+    config = resolve_config(dense.own_spec)
+    is_known = config in map(resolve_config, (*PRESETS, _DENSE))
+    return [] if is_known or config.auto or config.coordinator is not None else [dense.own_spec]
 
 
 class _Trial:

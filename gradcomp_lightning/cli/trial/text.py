@@ -6,7 +6,7 @@ import textwrap
 from tabulate import tabulate
 from tqdm import tqdm
 
-from gradcomp_lightning.cli.trial.verdict import Row, Verdict
+from gradcomp_lightning.cli.trial.verdict import MARGIN, Row, Verdict
 from gradcomp_lightning.config import resolve_config
 from gradcomp_lightning.tuning.memory import extra_memory
 
@@ -19,6 +19,8 @@ LEGEND = {
     "Steps": "To plain DDP's loss, over plain DDP's steps.",
     "Sooner": "How many times sooner than plain DDP it should reach that loss.",
 }
+HOPELESS = 10
+"""A config that needs more than this many times plain DDP's steps gets no figure for them."""
 _WIDTH = 100
 
 
@@ -46,7 +48,8 @@ def cells(row: Row, verdict: Verdict) -> list[str]:
     memory = f"+{format_bytes(extra.device)}" + (f", host +{format_bytes(extra.host)}" if extra.host else "")
     if row is dense:
         gap = noise = memory = ""
-    steps = "over 10x" if row.steps > 10 else _times(row.steps) + "*" * (row.is_assumed and not math.isnan(row.steps))
+    mark = "*" * (row.is_assumed and not math.isnan(row.steps))
+    steps = f"over {HOPELESS}x" if row.steps > HOPELESS else _times(row.steps) + mark
     times = [f"{1e3 * row.step_seconds:,.{int(row.step_seconds < 0.1)}f} ms", steps, _times(row.speed_up)]
     return [name_of(row, verdict), f"{row.loss:#.4g}", gap, noise, format_bytes(record.sent_bytes), memory, *times]
 
@@ -64,10 +67,11 @@ def setting(verdict: Verdict) -> str:
 
 def advice(verdict: Verdict) -> str:
     if best := verdict.best:
-        return f"Use {best.spec!r}. It should reach plain DDP's loss about {best.speed_up:.1f}x sooner."
+        more = f", if you train for {best.steps - 1:.0%} more steps" * (best.steps >= 1.01)
+        return f"Use {best.spec!r}. It should reach plain DDP's loss about {best.speed_up:.1f}x sooner{more}."
     if all(math.isnan(row.speed_up) for row in verdict.rows):
         return "Keep plain DDP: the trial could not show that any of these configs trains as well."
-    if any(row.speed_up > 1.1 for row in verdict.rows):
+    if any(row.speed_up > MARGIN for row in verdict.rows):
         return "Keep plain DDP for now: no config's gain is larger than its uncertainty. More --steps may settle it."
     return "Keep plain DDP: on this link, compression will not pay."
 

@@ -17,8 +17,8 @@ SHORTER = 0.7
 """The share of the steps for which the run trains that shows what a step is worth."""
 _FEWEST_STEPS = 0.5
 """No config is credited with a smaller share of dense's steps, since that would be a long extrapolation."""
-# A config must promise at least this speed-up, for the error of the predicted step times.
-_MARGIN = 1.1
+MARGIN = 1.1
+"""A config must promise at least this speed-up, for the error of the predicted step times."""
 
 
 class Network(NamedTuple):
@@ -212,6 +212,6 @@ def judge(runs: Runs, network: Network) -> Verdict:
             most = row.steps = math.nan if is_worse else assumed
             row.is_assumed = True
         row.speed_up, row.sure_speed_up = (dense.step_seconds / row.step_seconds / each for each in (row.steps, most))
-    sure = [row for row in rows if row.sure_speed_up >= _MARGIN]
+    sure = [row for row in rows if row.sure_speed_up >= MARGIN]
     best = max(sure, key=lambda row: row.speed_up, default=None)
     return Verdict(runs.plan, network, dense, rows, best, _notes(runs, network, rounded, doubt))
