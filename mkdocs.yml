@@ -44,9 +44,8 @@ nav:
       - Overview: index.md
       - tutorial.md
       - try.md
-      - support.md
+      - local-steps.md
       - troubleshooting.md
-      - terms.md
   - Frameworks:
       - lightning.md
       - accelerate.md
@@ -54,7 +53,6 @@ nav:
       - fsdp2.md
   - Guides:
       - methods.md
-      - local-steps.md
       - health.md
       - training.md
       - checkpoints.md
@@ -65,8 +63,13 @@ nav:
       - extending.md
   - Reference:
       - configuration.md
+      - support.md
+      - terms.md
       - api.md
       - benchmarks.md
       - recipes.md
+  - For contributors:
       - architecture.md
+      - design.md
+      - formats.md
       - kernels.md
