@@ -32,6 +32,17 @@ def decay_factor(group: Mapping[str, Any]) -> float:
     return float(np.float32(1 - rate))
 
 
+def normalizes_updates(optimizer: Optimizer) -> bool:
+    """Whether its settings show that the size of an update follows the learning rate, and not the gradient.
+
+    That holds for Adam, Muon, Lion and their kin. SGD can diverge on one rank's batches though it converges on the
+    larger ones of all ranks. An optimizer that holds others is judged by those.
+    """
+    inside = [each for each in _attributes(optimizer) if isinstance(each, Optimizer)]
+    groups = [group for each in inside or [optimizer] for group in each.param_groups]
+    return all("dampening" not in group and group.keys() & {"eps", "betas", "ns_steps", "use_muon"} for group in groups)
+
+
 def _is_plain(value: object) -> bool:
     """Whether it is a dense tensor of real numbers, or is sharded into such."""
     if not isinstance(value, Tensor):

@@ -14,9 +14,10 @@ from gradcomp_lightning.comm.link import Link
 from gradcomp_lightning.common import announce
 from gradcomp_lightning.config import CompressionConfig, resolve_config
 from gradcomp_lightning.engine import TensorInfo
-from gradcomp_lightning.local_sgd.inner import InnerOptimizers
+from gradcomp_lightning.local_sgd.inner import InnerOptimizers, normalizes_updates
 from gradcomp_lightning.local_sgd.probe import UpdateProbe
 from gradcomp_lightning.local_sgd.rounds import Rounds, shortest_delay
+from gradcomp_lightning.methods import NoCompression
 from gradcomp_lightning.spec import describe
 from gradcomp_lightning.torch_compat import collectives_so_far, local_shard
 from gradcomp_lightning.tuning.cost_model import (
@@ -37,6 +38,17 @@ from gradcomp_lightning.tuning.memory import lacks_room
 _CHOICE_WINDOW, _REPORT_WINDOW = (3, 8), (18, 50)
 # The log names a rank with less than this share of the fastest one's speed, beyond so many seconds of noise.
 _SLOW, _NOISE = 0.75, 0.01
+
+
+def _has_own_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def opening_config(requested: CompressionConfig, device: torch.device) -> CompressionConfig:
+    """The config for the first steps. On a GPU, "auto" compresses nothing until they have shown what memory is left."""
+    if requested.auto and _has_own_memory(device):
+        return dataclasses.replace(requested, method=NoCompression())
+    return requested
 
 
 def _dense_wait(job: Job) -> float:
@@ -78,7 +90,9 @@ class AutoTuner:
         self, parameters: Mapping[str, Tensor], link: Link, requested: CompressionConfig, shards: Link | None = None
     ) -> None:
         self.predicted_step_seconds: float | None = None
-        self._may_delay = requested.sync_delay is None
+        self._requested = requested
+        self._lacks_room = False
+        """Whether a GPU has no room for the state of the method that "auto" would time."""
         self._infos = [TensorInfo(name, tuple(local_shard(p).shape), p.dtype) for name, p in parameters.items()]
         self._nbytes = sum(local_shard(parameter).nbytes for parameter in parameters.values())
         self._link, self._shards = link, shards
@@ -90,6 +104,8 @@ class AutoTuner:
         self._probe = UpdateProbe(InnerOptimizers(parameters), seed=0)
         self._choosing = False
         self._seen_update = False
+        self._unbounded: str | None = None
+        """The name of an optimizer whose updates grow with the gradient."""
         self._collectives: dict[int, int] = {}
         """For each optimizer that is stepping, by id, the count of collectives before its update."""
 
@@ -101,6 +117,8 @@ class AutoTuner:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._choosing:
+            if not normalizes_updates(optimizer):
+                self._unbounded = type(optimizer).__name__
             # An optimizer that communicates would spread the probe's changes, so the first update only listens.
             if self._seen_update and self._probe.fault is None:
                 self._probe.before_update(optimizer)
@@ -133,6 +151,9 @@ class AutoTuner:
         if self._link.size == 1:
             return self._adopt("none", "A single rank has no link to wait for.", config) if config.auto else config
         first, last = _CHOICE_WINDOW if config.auto else _REPORT_WINDOW
+        if config.auto and config.method != self._requested.method and not self._lacks_room:
+            self._choosing = True
+            return self._after_opening_pass(config)
         if self._passes == first:
             self._timer = self._timer or StepTimer(self._link, self._shards)
         self._choosing = config.auto and self._passes < last
@@ -152,6 +173,23 @@ class AutoTuner:
         self._fit_overlap(timing, averager)
         return averager.config
 
+    def _after_opening_pass(self, opening: CompressionConfig) -> CompressionConfig:
+        """A pass that follows an update holds the optimizer's state too, so it shows what plain training needs."""
+        first, last = _CHOICE_WINDOW
+        if not self._on_any_rank(self._seen_update) and self._passes < last:
+            return opening
+        self._passes = first - 1
+        self._lacks_room = self._on_any_rank(lacks_room(self._requested, opening, self._infos, self._link))
+        return opening if self._lacks_room else self._requested
+
+    def _fault(self) -> str | None:
+        """Why this rank should take no local steps."""
+        if not self._seen_update:
+            return self._probe.fault or "no torch optimizer has updated the model yet"
+        if self._unbounded:
+            return self._probe.fault or f"{self._unbounded} may diverge under them at a learning rate that suits DDP"
+        return self._probe.fault
+
     def _fit_overlap(self, timing: Timing, averager: Averager) -> None:
         """The stages change no result. The delay does, so it only grows, and only if the user has left it open."""
         job, period = timing.job, averager.config.local_steps
@@ -165,7 +203,7 @@ class AutoTuner:
             overlap = best_overlap(job, cost)
             if not isinstance(averager, Rounds):
                 self._link.stages = overlap
-            elif self._may_delay and overlap > averager.delay:
+            elif self._requested.sync_delay is None and overlap > averager.delay:
                 averager.set_delay(overlap)
                 announce(
                     f"To hide this link, each transfer now gets {overlap} steps. To pin that: "
@@ -178,9 +216,11 @@ class AutoTuner:
 
     def _choose(self, timing: Timing, averager: Averager) -> CompressionConfig:
         config = averager.config
-        fault = self._probe.fault or (None if self._seen_update else "no torch optimizer has updated the model yet")
+        fault = self._fault()
         unfit = self._on_any_rank(fault is not None)
         job, costs = timing.job, self._costs(timing, averager)
+        if self._lacks_room:
+            del costs["default"]
         name, speed_up = best_preset(job, {n: cost for n, cost in costs.items() if not (unfit and cost.period > 1)})
         index, overlap = self._as_on_first_shard(
             list(AUTO_CHOICES).index(name), best_overlap(job, costs[name]) if costs[name].hops else 0
@@ -189,6 +229,8 @@ class AutoTuner:
         reason = f"This preset should reach a given loss soonest, about {speed_up:.1f}x sooner."
         if name == "none":
             reason = "That is too little to win back."
+        if self._lacks_room:
+            reason += " The default is ruled out, since a GPU lacks the room for its residual."
         if unfit:
             reason += f" Local steps are ruled out, since {fault or 'the optimizer of another rank cannot take them'}."
         cost, delay = costs[name], None

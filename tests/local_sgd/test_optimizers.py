@@ -6,11 +6,12 @@ import pytest
 import schedulefree
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradcomp_lightning import register_compression
 from tests.models import loss_at, mlp, train, weights_of, wrap
-from tests.ranks import assert_identical, link_of, on_ranks, through_file
+from tests.ranks import DEVICE, assert_identical, link_of, on_ranks, through_file
 
 
 class MasterWeights(torch.optim.Optimizer):
@@ -116,7 +117,7 @@ def test_auto_picks_every_step_compression_for_such_an_optimizer(kind, caplog):
         with link_of(1e-3):
             train(ddp, optimizer, rank, range(14))
         assert (sync.config.method.name, sync.config.local_steps, sync.drift.repairs) == ("powersgd", 1, 0)
-        assert ("Local steps are ruled out" in caplog.text) == (rank == 0)
+        assert ("Local steps are ruled out, since the optimizer" in caplog.text) == (rank == 0)
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
@@ -124,9 +125,8 @@ def test_auto_picks_every_step_compression_for_such_an_optimizer(kind, caplog):
 
 FIT = {
     "muon": lambda p: torch.optim.Muon([each for each in p if each.ndim == 2], 0.02),
-    "sgd with a huge rate": lambda p: torch.optim.SGD(p, 1.0, 0.9, weight_decay=0.01),
+    "adamw with a huge rate": lambda p: torch.optim.AdamW(p, 1.0),
     "adafactor": torch.optim.Adafactor,
-    "clipping": Boxed,
     "masters": lambda p: MasterWeights(p, "inner optimizer"),
 }
 
@@ -143,6 +143,40 @@ def test_auto_takes_local_steps_with_other_optimizers(kind):
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
+
+
+@pytest.mark.parametrize("build", [Boxed, lambda p: torch.optim.SGD(p, 1.0, 0.9, weight_decay=0.01)])
+def test_a_preset_refuses_neither_clipping_nor_a_huge_rate(build):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "very-slow-link", build)
+        train(ddp, optimizer, rank, range(6))
+        sync.synchronize()
+        assert sync.drift.repairs == 0
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
+
+
+def test_auto_converges_with_sgd_near_the_largest_rate_that_ddp_bears(caplog):
+    """On each rank's own, noisier batches this rate diverges, even under uncompressed model averaging."""
+
+    def run(rank):
+        losses = []
+        for spec in (None, "auto"):
+            torch.manual_seed(0)
+            teacher, model = torch.randn(32, 16).to(DEVICE) / 6, nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 16))
+            ddp, optimizer, _ = wrap(model, spec, lambda p: torch.optim.SGD(p, 0.45, 0.9))
+            torch.manual_seed(1 + rank)
+            with link_of(1e-3):
+                for inputs in torch.randn(120, 64, 32).to(DEVICE):
+                    optimizer.zero_grad()
+                    (loss := (ddp(inputs) - inputs @ teacher).square().sum(1).mean() / 4).backward()
+                    optimizer.step()
+            losses.append(loss.item())
+        assert losses[1] < 2 * losses[0] < 0.1
+        assert ("Local steps are ruled out, since SGD may diverge" in caplog.text) == (rank == 0)
+
+    on_ranks(run)
 
 
 def test_an_optimizer_that_comes_late_is_tested_too():

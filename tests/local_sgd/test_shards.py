@@ -140,7 +140,7 @@ def test_weights_that_are_loaded_by_assignment_are_followed():
 def test_all_shards_make_one_choice(overwrites):
     """One shard is slower than the other. With `overwrites`, only that one's optimizer undoes outer steps."""
 
-    class Overwriting(torch.optim.SGD):
+    class Overwriting(torch.optim.Adam):
         def step(self):
             for parameter in self.param_groups[0]["params"] if dist.get_rank() % 2 else ():
                 local_shard(parameter).data.fill_(0.01)

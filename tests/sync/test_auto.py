@@ -52,7 +52,7 @@ def test_the_estimated_saving_is_what_training_gets(spec):
 @pytest.mark.parametrize(("megabits", "preset"), [(1e9, "none"), (1e-4, "very-slow-link")])
 def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
     def run(rank):
-        parts = ddp, optimizer, sync = wrap(mlp(), "auto")
+        parts = ddp, optimizer, sync = wrap(mlp(), "auto", torch.optim.Adam)
         with link_of(megabits):
             train(ddp, optimizer, rank, range(15))
         assert sync.config == resolve_config(preset)
@@ -63,7 +63,7 @@ def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
         train(ddp, optimizer, rank, range(15, 30))
         sync.synchronize()
 
-        parts = resumed, optimizer, sync = wrap(mlp(seed=1), "auto")
+        parts = resumed, optimizer, sync = wrap(mlp(seed=1), "auto", torch.optim.Adam)
         for part, state in zip(parts, saved, strict=True):
             part.load_state_dict(state)
         with link_of(1 / megabits):
@@ -78,7 +78,7 @@ def test_auto_logs_its_choice_and_keeps_it_on_resume(megabits, preset, caplog):
 @pytest.mark.parametrize("full_ranks", [[], [1]])
 def test_auto_offloads_on_all_ranks_if_one_lacks_room(full_ranks):
     def run(rank):
-        ddp, optimizer, sync = wrap(mlp(), "auto")
+        ddp, optimizer, sync = wrap(mlp(), "auto", torch.optim.Adam)
         with link_of(0.01), mock.patch.object(auto, "lacks_room", lambda *_: rank in full_ranks):
             train(ddp, optimizer, rank, range(20))
         return sync.config.local_steps > 1, sync.config.offload
