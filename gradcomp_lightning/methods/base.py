@@ -132,9 +132,15 @@ class CompressionMethod(Settings):
         size = math.prod(shape)
         if size == 0 or not dtype.is_floating_point:
             return None
+        return self if self._fixed_bytes(shape) < size * dtype.itemsize else None
+
+    def _fixed_bytes(self, shape: Shape) -> int:
         fields = self.codec([shape], CodecContext()).fields().values()
-        nbytes = sum(field.dtype.itemsize * (field.length or 0) for field in fields)
-        return self if nbytes < size * dtype.itemsize else None
+        return sum(field.dtype.itemsize * (field.length or 0) for field in fields)
+
+    def expected_bytes(self, shape: Shape) -> int:
+        """Return the size of a tensor's payload. A method whose size depends on the data gives a typical one."""
+        return self._fixed_bytes(shape)
 
     def for_orthogonalized(self) -> "CompressionMethod":
         """Return the method for a matrix whose optimizer gives all its directions equal weight, as Muon does."""

@@ -46,7 +46,7 @@ class RandomRoundingCodec(BalancedCodec):
         return self._run_apart(step) if len(step.context.tensor_seeds) > 1 else super().run(step)
 
     def _run_apart(self, step: CodecStep) -> Rounds:
-        x, seeds = accumulate(step.source), mix_seed(step.shared_seeds_alone, step.rank + 1)
+        x, seeds = accumulate(step.source), mix_seed(step.shared_seeds, step.rank + 1)
         parts = x.split([wire.layout.size for wire in self._wires_alone])
         payloads = [
             wire.encode(Source.in_place(part), seed)

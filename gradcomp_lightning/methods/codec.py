@@ -1,7 +1,7 @@
 """A method at work on one group of tensors, and the messages through which it talks to the other ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from gradcomp_lightning.ops import Field, Layout, Payload, Source, Wire, accumulate, mix_seed
-from gradcomp_lightning.ops.hashing import GOLDEN
-from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import put
 from gradcomp_lightning.ops.wire import check_finite
 
@@ -135,16 +133,11 @@ class CodecStep:
         return mix_seed(self.number, self.context.seed)
 
     @cached_property
-    def shared_seeds_alone(self) -> Tensor:
-        """These are the `shared_seed` that each tensor would have alone, by the context's `tensor_seeds`."""
-        salts = torch.tensor(self.context.tensor_seeds, device=self.number.device)
-        return mix_seed(self.number + salts * (GOLDEN - 2**64), 0)  # A salt moves the seed by that many strides.
-
-    def seeded_runs(self, sizes: Sequence[int]) -> list[tuple[range, Tensor, int]]:
-        """Return the runs of equal tensors that draw together, each with its seed and its first index under that."""
-        if self.context.tensor_seeds:
-            return [(range(index, index + 1), seed, 0) for index, seed in enumerate(self.shared_seeds_alone)]
-        return [(run, self.shared_seed, run.start) for run in equal_runs(sizes)]
+    def shared_seeds(self) -> Tensor:
+        """With several `tensor_seeds`, these are the `shared_seed` of each tensor alone. Else there is just the one."""
+        if len(self.context.tensor_seeds) < 2:
+            return self.shared_seed[None]
+        return mix_seed(self.number, torch.tensor(self.context.tensor_seeds, device=self.number.device))
 
     @cached_property
     def rank_seed(self) -> Tensor:

@@ -67,6 +67,9 @@ class LayerwiseAdaptive(CompressionMethod, name="layerwise"):
     def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
         return self if TopK(self.base_ratio).for_tensor(shape, dtype) else None
 
+    def expected_bytes(self, shape: Shape) -> int:
+        return TopK(self.base_ratio).expected_bytes(shape)
+
     def codec(self, shapes: Sequence[Shape], context: CodecContext) -> Codec:
         return LayerwiseCodec(Layout(shapes, 1, context.device), self)
 

@@ -1,7 +1,9 @@
 """Entries at positions that every rank derives alike."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,9 +11,12 @@ from torch import Tensor
 from gradcomp_lightning.methods.base import CompressionMethod, kept_count, sparse_momentum_limit
 from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Rounds, average_at
 from gradcomp_lightning.ops import Field, Layout, Payload, Shape, accumulate, mix_seed, settle, tiles
-from gradcomp_lightning.ops.hashing import random_words
+from gradcomp_lightning.ops.hashing import words_at
 from gradcomp_lightning.ops.matrices import equal_runs
-from gradcomp_lightning.ops.primitives import floor_divide, put, remainder
+from gradcomp_lightning.ops.primitives import floor_divide, put, remainder, repeat
+
+# Both are shares of a tile. Dividing by one size is faster than by a size for each entry, which pays for many entries.
+_MANY, _MIXED_BATCH = 1 / 64, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,14 @@ class RandomK(CompressionMethod, name="randomk"):
         return RandomKCodec(Layout(shapes, 1, context.device), self.k)
 
 
+def _draw(
+    places: Tensor, size: Tensor | int, count: Tensor | int, seed: Tensor, shift: Tensor, offset: Tensor, out: Tensor
+) -> None:
+    """Draw an entry from the stretches at `places`, of the `count` that make up a tensor. All arguments broadcast."""
+    pattern = remainder(words_at(seed, places), size // count).add_(floor_divide(places * size, count))
+    torch.add(remainder(pattern + shift, size), offset, out=out)
+
+
 class RandomKCodec(Codec):
     """This codec cuts each tensor into equal stretches, from a random start, and draws one entry from each.
 
@@ -64,6 +77,7 @@ class RandomKCodec(Codec):
     def __init__(self, layout: Layout, k: float) -> None:
         self.layout = layout
         self.drawn = Layout([(kept_count(k, size),) for size in layout.sizes], 1, layout.device)
+        self._runs = equal_runs(layout.sizes)
 
     def fields(self) -> dict[str, Field]:
         return {"values": Field(torch.float32, self.drawn.size)}
@@ -71,18 +85,46 @@ class RandomKCodec(Codec):
     def split(self, payload: Payload) -> list[Payload]:
         return [{"values": values} for values in payload["values"].split(self.drawn.sizes)]
 
+    @cached_property
+    def _table(self) -> Tensor:
+        """This has a column for each tensor, with the rows that `_positions` unpacks."""
+        runs = [(run.start, place) for run in self._runs for place in range(len(run))]
+        rows = self.layout.sizes, self.drawn.sizes, self.layout.offsets, self.drawn.offsets, *zip(*runs, strict=True)
+        return torch.tensor(rows, device=self.layout.device)
+
+    @cached_property
+    def _batches(self) -> list[range]:
+        """These tensors draw together: a run of one size that draws many entries, or neighbours that draw few."""
+
+        def key(run: range) -> object:
+            many = len(run) * self.drawn.sizes[run.start] >= _MANY * tile
+            return run if many else self.drawn.offsets[run.start] // (_MIXED_BATCH * tile)
+
+        tile = tiles.tile_size(self.layout.device)
+        batches = (list(runs) for _, runs in itertools.groupby(self._runs, key))
+        return [range(runs[0].start, runs[-1].stop) for runs in batches]
+
     def _positions(self, step: CodecStep) -> Tensor:
-        device = self.layout.device
+        device, apart = self.layout.device, len(step.shared_seeds) > 1
+        sizes, counts, offsets, starts, firsts, places_in_run = self._table
+        # Tensors of one size share a seed and differ in their shifts, unless each is to draw as if alone.
+        seeds = mix_seed(step.shared_seeds, 0 if apart else firsts)
+        shifts = words_at(seeds, counts if apart else counts + places_in_run) % sizes
         positions = torch.empty(self.drawn.size, dtype=torch.int64, device=device)
-        for run, seed, first in step.seeded_runs(self.layout.sizes):
-            size, offset = self.layout.sizes[run.start], self.layout.offsets[run.start]
-            count, part, run_seed = self.drawn.sizes[run.start], self.drawn.rows(positions, run), mix_seed(seed, first)
-            shifts = random_words(run_seed, len(run), skipped=count)[:, None] % size
-            offsets = torch.arange(offset, offset + len(run) * size, size, device=device)[:, None]
-            for start, stop in tiles.spans(count, device):
-                pattern = floor_divide(torch.arange(start * size, stop * size, size, device=device), count)
-                pattern.add_(remainder(random_words(run_seed, stop - start, skipped=start), size // count))
-                torch.add(remainder(pattern + shifts, size), offsets, out=part[:, start:stop])
+        for batch in self._batches:
+            chosen = slice(batch.start, batch.stop)
+            if len(set(self.layout.sizes[chosen])) == 1:
+                size, count = self.layout.sizes[batch.start], self.drawn.sizes[batch.start]
+                seed, out = seeds[chosen, None] if apart else seeds[batch.start], self.drawn.rows(positions, batch)
+                for start, stop in tiles.spans(count, device):
+                    places = torch.arange(start, stop, device=device)
+                    _draw(places, size, count, seed, shifts[chosen, None], offsets[chosen, None], out[:, start:stop])
+            else:
+                start, total = self.drawn.offsets[batch.start], sum(self.drawn.sizes[chosen])
+                columns = torch.stack([starts, sizes, counts, seeds, shifts, offsets])[:, chosen]
+                first, its_size, its_count, seed, shift, offset = repeat(columns, counts[chosen], total)
+                places = torch.arange(start, start + total, device=device).sub_(first)
+                _draw(places, its_size, its_count, seed, shift, offset, positions[start : start + total])
         return positions
 
     def run(self, step: CodecStep) -> Rounds:
@@ -90,7 +132,7 @@ class RandomKCodec(Codec):
         x = accumulate(step.source)
         values = x.index_select(0, positions)
         if step.source.residual is None:
-            for run in equal_runs(self.layout.sizes):
+            for run in self._runs:
                 self.drawn.rows(values, run).mul_(self.layout.sizes[run.start] / self.drawn.sizes[run.start])
             x.index_add_(0, positions, values, alpha=-1)
         else:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradcomp_lightning.methods.base import CompressionMethod
 from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Rounds, Summed, average_at
 from gradcomp_lightning.ops import Field, Layout, Payload, Shape, Sketch, Source, TopKWire, accumulate, settle
+from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import put
 
 
@@ -80,10 +81,11 @@ class SketchCodec(Codec):
 
     def _parts(self, step: CodecStep, counters: Tensor) -> list[tuple[range, Sketch, Tensor]]:
         """Return each run of tensors of one size, their hashes, and their tables in `counters`."""
-        parts = []
-        for run, seed, _ in step.seeded_runs(self.layout.sizes):
+        parts, seeds = [], step.shared_seeds
+        for run in equal_runs(self.layout.sizes):
             tables = self.counters.rows(counters, run).unflatten(1, (self.rows, -1))
-            parts.append((run, Sketch(seed, self.layout.sizes[run.start], *tables.shape[1:]), tables))
+            own = seeds[run.start : run.stop] if len(seeds) > 1 else seeds
+            parts.append((run, Sketch(own, self.layout.sizes[run.start], *tables.shape[1:]), tables))
         return parts
 
     def _find_heavy(self, parts: list[tuple[range, Sketch, Tensor]]) -> Tensor:

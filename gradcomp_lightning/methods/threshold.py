@@ -64,6 +64,10 @@ class Threshold(CompressionMethod, name="threshold"):
     def for_tensor(self, shape: Shape, dtype: torch.dtype) -> CompressionMethod | None:
         return super().for_tensor(shape, dtype) if math.prod(shape) >= _SMALLEST else None
 
+    def expected_bytes(self, shape: Shape) -> int:
+        listed = math.erfc(_RMS_MULTIPLE / math.sqrt(2)) * math.prod(shape)  # So many of a normal distribution pass.
+        return super().expected_bytes(shape) + _list_bytes(round(listed), 0)
+
     def codec(self, shapes: Sequence[Shape], context: CodecContext) -> Codec:
         return ThresholdCodec(Layout(shapes, 1, context.device), self.threshold)
 

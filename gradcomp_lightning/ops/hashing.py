@@ -22,16 +22,21 @@ def _scramble(z: Tensor) -> Tensor:
     return _fold(_fold(_fold(z, 30).mul_(first), 27).mul_(second), 31)
 
 
-def mix_seed(seed: Tensor, salt: int) -> Tensor:
+def words_at(seed: Tensor, places: Tensor | int) -> Tensor:
+    """Return the outputs of SplitMix64 at `places`, as int64. Seeds and places broadcast."""
+    if isinstance(places, int):
+        return _scramble(seed + _signed((places + 1) * GOLDEN))
+    return _scramble(torch.add(seed + _signed(GOLDEN), places, alpha=_signed(GOLDEN)))
+
+
+def mix_seed(seed: Tensor, salt: Tensor | int) -> Tensor:
     """Return a non-negative int64 seed that is unrelated to `seed` and to the results for other salts."""
-    return _scramble(seed + _signed((salt + 1) * GOLDEN)).bitwise_and_(2**63 - 1)
+    return words_at(seed, salt).bitwise_and_(2**63 - 1)
 
 
-def random_words(seed: Tensor, count: int, skipped: int = 0) -> Tensor:
-    """Return `count` outputs of SplitMix64, as int64, after the first `skipped`."""
-    return _scramble(
-        torch.arange(skipped + 1, skipped + count + 1, device=seed.device).mul_(_signed(GOLDEN)).add_(seed)
-    )
+def random_words(seed: Tensor, count: int) -> Tensor:
+    """Return the first `count` outputs of SplitMix64. A column of seeds gives a row for each."""
+    return words_at(seed, torch.arange(count, device=seed.device))
 
 
 class RoundingNoise:

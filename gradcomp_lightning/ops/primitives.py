@@ -45,22 +45,25 @@ def not_negative(values: Tensor) -> Tensor:
     return flags.view(torch.uint8)
 
 
-def floor_divide(values: Tensor, divisor: int) -> Tensor:
-    return torch.from_numpy(values.numpy() // divisor) if values.is_cpu else values // divisor
+def floor_divide(values: Tensor, divisor: Tensor | int) -> Tensor:
+    return torch.from_numpy(values.numpy() // np.asarray(divisor)) if values.is_cpu else values // divisor
 
 
-def remainder(values: Tensor, divisor: int) -> Tensor:
-    return floor_divide(values, divisor).mul_(-divisor).add_(values) if values.is_cpu else values % divisor
+def remainder(values: Tensor, divisor: Tensor | int) -> Tensor:
+    if values.is_cpu and isinstance(divisor, int):
+        return floor_divide(values, divisor).mul_(-divisor).add_(values)
+    return values % divisor
 
 
 def sort(values: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(values.detach().numpy())) if values.is_cpu else values.sort().values
 
 
-def repeat(values: Tensor, counts: Tensor) -> Tensor:
+def repeat(values: Tensor, counts: Tensor, total: int | None = None) -> Tensor:
+    """Repeat the entries along the last axis. Given the `total` of `counts`, the host need not wait for a GPU."""
     if values.is_cpu:
-        return torch.from_numpy(np.repeat(values.numpy(), counts.numpy()))
-    return values.repeat_interleave(counts)
+        return torch.from_numpy(np.repeat(values.numpy(), counts.numpy(), -1))
+    return values.repeat_interleave(counts, -1, output_size=total)
 
 
 def put(target: Tensor, positions: Tensor, values: Tensor) -> None:

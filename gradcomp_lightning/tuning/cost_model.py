@@ -11,10 +11,9 @@ import torch
 
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine import TensorInfo
-from gradcomp_lightning.engine.group import payload_bytes
 from gradcomp_lightning.engine.transaction import fewest_stages
 from gradcomp_lightning.local_sgd.rounds import fragment_count, shortest_delay
-from gradcomp_lightning.methods import CompressionMethod, LayerwiseAdaptive, PowerSGD
+from gradcomp_lightning.methods import CompressionMethod, PowerSGD
 from gradcomp_lightning.ops import Shape
 
 
@@ -83,8 +82,6 @@ _JITTER = 1.25
 # The largest fragment has about this many times the mean's bytes, since tensors are not cut.
 _LARGEST_FRAGMENT = 1.25
 _MOST_STAGES = 64
-# Where a payload's length depends on the data, it is taken to list the share of a normal distribution beyond 2 sigma.
-_LISTED, _LISTED_BYTES = 0.046, 6
 CODEC_SHARE = 0.1
 """The default's arithmetic against a step's computing, where it has not been timed."""
 
@@ -189,7 +186,4 @@ def estimate_cost(config: CompressionConfig, infos: Iterable[TensorInfo], partie
 def encoded_bytes(method: CompressionMethod, shape: Shape, dtype: torch.dtype) -> int:
     """What a rank encodes one tensor into."""
     chosen = method.for_tensor(shape, dtype)
-    if chosen is None:
-        return math.prod(shape) * dtype.itemsize
-    share = chosen.base_ratio if isinstance(chosen, LayerwiseAdaptive) else _LISTED
-    return payload_bytes(chosen, shape) or round(_LISTED_BYTES * share * math.prod(shape))
+    return math.prod(shape) * dtype.itemsize if chosen is None else chosen.expected_bytes(shape)
