@@ -34,10 +34,25 @@ def _load_centres(centres_ptr, num_bins, SHIFT: tl.constexpr, BITS: tl.constexpr
     return tl.load(centres_ptr + tl.minimum(tl.maximum(tl.arange(0, 1 << BITS) + SHIFT, 0), num_bins - 1))
 
 
-@triton.jit(do_not_specialize=["num_bins", "rounds", "halvings"])
-def _refine_centres(centres_ptr, sample_ptr, sums_ptr, size_ptr, num_bins, rounds, halvings):
-    """This runs as one program, with a lane for each bin there can be."""
-    bins, size = tl.arange(0, 256), tl.load(size_ptr).to(tl.int32)
+@triton.jit
+def _centres_of(centres_ptr, owners_ptr, rows, live, bins, num_bins, BITS: tl.constexpr):
+    """With `Layout.owners`, each tensor has centres of its own."""
+    if owners_ptr is None:
+        centres = _look_up(_load_centres(centres_ptr, num_bins, 0, BITS), bins)
+    else:
+        firsts = tl.load(owners_ptr + rows, live, other=0) * num_bins
+        centres = tl.load(centres_ptr + firsts + tl.minimum(bins, num_bins - 1))
+    return centres
+
+
+@triton.jit(do_not_specialize=["length", "num_bins", "rounds", "halvings"])
+def _refine_centres(centres_ptr, sample_ptr, sums_ptr, size_ptr, length, num_bins, rounds, halvings):
+    """This runs as one program for each sample, with a lane for each bin there can be."""
+    row = tl.program_id(0)
+    centres_ptr += row * num_bins
+    sample_ptr += row * length
+    sums_ptr += row * (length + 1)
+    bins, size = tl.arange(0, 256), tl.load(size_ptr + row).to(tl.int32)
     centres = _load_centres(centres_ptr, num_bins, 0, 8)
     for _ in range(rounds):
         edges = (tl.gather(centres, tl.maximum(bins - 1, 0), 0) + centres) / 2
@@ -55,7 +70,7 @@ def _refine_centres(centres_ptr, sample_ptr, sums_ptr, size_ptr, num_bins, round
 
 @triton.jit(do_not_specialize=["num_bins", "blocks"])
 def _assign_bins(
-    values_ptr, residual_ptr, decay, filled_ptr, centres_ptr,
+    values_ptr, residual_ptr, decay, filled_ptr, centres_ptr, owners_ptr,
     codes_ptr, scales_ptr, partials_ptr,
     num_bins, blocks: tl.int64, BLOCK: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
@@ -69,9 +84,15 @@ def _assign_bins(
     bins = tl.zeros(x.shape, tl.int32)
     for step in range(BITS):
         higher = bins + ((1 << BITS - 1) >> step)
-        bins = tl.where(normalized > _look_up(lower_edges, higher), higher, bins)
+        if owners_ptr is None:
+            edges = _look_up(lower_edges, higher)
+        else:
+            below = _centres_of(centres_ptr, owners_ptr, rows, live, higher - 1, num_bins, BITS)
+            edges = (below + _centres_of(centres_ptr, owners_ptr, rows, live, higher, num_bins, BITS)) / 2
+        bins = tl.where(normalized > edges, higher, bins)
     bins = tl.minimum(bins, num_bins - 1)
-    levels = tl.where(tl.arange(0, BLOCK)[None, :] < filled, _look_up(centres, bins), 0.0)
+    levels = _centres_of(centres_ptr, owners_ptr, rows, live, bins, num_bins, BITS)
+    levels = tl.where(tl.arange(0, BLOCK)[None, :] < filled, levels, 0.0)
     weight = tl.maximum(tl.sum(levels * levels, 1, keep_dims=True), 1e-6)
     scales = round_bf16(tl.sum(x * levels, 1, keep_dims=True) / weight)
     pack(codes_ptr, rows, live, bins, BLOCK, BITS)
@@ -82,7 +103,7 @@ def _assign_bins(
 @triton.jit(do_not_specialize=["scales_stride", "centres_stride", "num_bins", "ranks", "blocks"])
 def _look_up_bins(
     codes_ptr, codes_stride: tl.int64, scales_ptr, scales_stride: tl.int64, centres_ptr, centres_stride: tl.int64,
-    filled_ptr,
+    filled_ptr, owners_ptr,
     out_ptr,
     num_bins, ranks, blocks: tl.int64, BLOCK: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
@@ -91,7 +112,8 @@ def _look_up_bins(
     total = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
     for _ in range(ranks):
         bins = unpack(codes_ptr, rows, live, BLOCK, BLOCK, BITS)
-        total += _look_up(_load_centres(centres_ptr, num_bins, 0, BITS), bins) * load_bf16(scales_ptr, rows, live)
+        levels = _centres_of(centres_ptr, owners_ptr, rows, live, bins, num_bins, BITS)
+        total += levels * load_bf16(scales_ptr, rows, live)
         codes_ptr += codes_stride
         scales_ptr += scales_stride
         centres_ptr += centres_stride
@@ -99,24 +121,29 @@ def _look_up_bins(
 
 
 def refine_centres(centres: Tensor, sample: Tensor, sums: Tensor, size: Tensor) -> None:
-    _refine_centres[(1,)](centres, sample, sums, size, len(centres), LLOYD_ROUNDS, len(sample).bit_length(), **OPTIONS)
+    (count, length), num_bins = sample.shape, centres.shape[1]
+    _refine_centres[(count,)](
+        centres, sample, sums, size, length, num_bins, LLOYD_ROUNDS, length.bit_length(), **OPTIONS
+    )
 
 
 def assign_bins(source: Source, layout: Layout, bits: int, payload: Payload) -> None:
     programs = tiles.programs(layout.size)
     partials = tiles.partial_sq_norms(source, programs)
+    sets, num_bins = payload["centres"].shape
     _assign_bins[(programs,)](
-        *tiles.inputs(source), tiles.filled_table(layout), payload["centres"],
+        *tiles.inputs(source), tiles.filled_table(layout), payload["centres"], layout.owners if sets > 1 else None,
         payload["codes"], payload["scales"], partials,
-        len(payload["centres"]), layout.size // layout.align, layout.align, bits, **OPTIONS,
+        num_bins, layout.size // layout.align, layout.align, bits, **OPTIONS,
     )  # fmt: skip
     tiles.finish_sq_norms(source, partials)
 
 
 def look_up_bins(out: Tensor, layout: Layout, bits: int, payloads: Payload) -> None:
+    _, sets, num_bins = payloads["centres"].shape
     _look_up_bins[(tiles.programs(layout.size),)](
         *tiles.strided(payloads["codes"]), *tiles.strided(payloads["scales"]), *tiles.strided(payloads["centres"]),
-        tiles.filled_table(layout),
+        tiles.filled_table(layout), layout.owners if sets > 1 else None,
         out,
-        payloads["centres"].shape[1], *payloads["scales"].shape, layout.align, bits, **OPTIONS,
+        num_bins, *payloads["scales"].shape, layout.align, bits, **OPTIONS,
     )  # fmt: skip

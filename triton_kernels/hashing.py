@@ -20,7 +20,12 @@ def _number(seed, index):
 
 
 @triton.jit
-def noise(seed_ptr, rows, COLUMNS: tl.constexpr):
-    seed = tl.load(seed_ptr).to(tl.uint64)
+def noise(seed_ptr, owners_ptr, rows, live, blocks, COLUMNS: tl.constexpr):
+    """With `Layout.owners`, each tensor has a seed of its own."""
+    if owners_ptr is None:
+        seed = tl.load(seed_ptr).to(tl.uint64)
+    else:
+        seed = tl.load(seed_ptr + tl.load(owners_ptr + rows, live, other=0)).to(tl.uint64)
+        rows = tl.load(owners_ptr + blocks + rows, live, other=0)
     total = _number(seed, rows + COLUMNS) + _number(seed, tl.arange(0, COLUMNS)[None, :])
     return (total & (_RANGE - 1)).to(tl.float32) * (1 / _RANGE)

@@ -26,7 +26,7 @@ from gradcomp_lightning.triton_kernels.tiles import (
 
 @triton.jit(do_not_specialize=["blocks"], do_not_specialize_on_alignment=["seed_ptr"])
 def _quantize(
-    values_ptr, residual_ptr, decay, filled_ptr, seed_ptr, threshold,
+    values_ptr, residual_ptr, decay, filled_ptr, seed_ptr, owners_ptr, threshold,
     codes_ptr, scales_ptr, partials_ptr,
     blocks: tl.int64, BLOCK: tl.constexpr, GRID: tl.constexpr,
 ):  # fmt: skip
@@ -34,9 +34,8 @@ def _quantize(
     live = rows < blocks
     filled = load_filled(filled_ptr, rows, live, BLOCK)
     x, sq_norm = load_rows(values_ptr, residual_ptr, decay, partials_ptr, rows, live, BLOCK)
-    codes, scales = round_rows(
-        x, sq_norm, filled, 0.0 if seed_ptr is None else noise(seed_ptr, rows, BLOCK), threshold, GRID
-    )
+    offsets = 0.0 if seed_ptr is None else noise(seed_ptr, owners_ptr, rows, live, blocks, BLOCK)
+    codes, scales = round_rows(x, sq_norm, filled, offsets, threshold, GRID)
     pack(codes_ptr, rows, live, codes, BLOCK, GRID.bits)
     store_bf16(scales_ptr, rows, live, scales)
     errors = x - restore_rows(codes, scales, GRID)
@@ -63,8 +62,9 @@ def _dequantize(
 def quantize(source: Source, layout: Layout, grid: Grid, seed: Tensor | None, payload: Payload) -> None:
     programs = tiles.programs(layout.size)
     partials = tiles.partial_sq_norms(source, programs)
+    owners = layout.owners if seed is not None and seed.numel() > 1 else None
     _quantize[(programs,)](
-        *tiles.inputs(source), tiles.filled_table(layout), seed, float(grid.threshold),
+        *tiles.inputs(source), tiles.filled_table(layout), seed, owners, float(grid.threshold),
         payload["codes"], payload["scales"], partials,
         layout.size // layout.align, layout.align, constants(grid, layout.align), **OPTIONS,
     )  # fmt: skip

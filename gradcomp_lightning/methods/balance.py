@@ -91,8 +91,8 @@ def with_balanced_rows(layout: Layout, step: CodecStep, run: Callable[[CodecStep
 class BalancedCodec(WireCodec):
     """This codec sends one packed format, after a small round that balances the rows if the step asks for it."""
 
-    def __init__(self, wire: Wire, random: bool = False, balances_rows: bool = True) -> None:
-        super().__init__(wire, random)
+    def __init__(self, wire: Wire, balances_rows: bool = True) -> None:
+        super().__init__(wire)
         self.balances_rows = balances_rows
 
     def run(self, step: CodecStep) -> Rounds:

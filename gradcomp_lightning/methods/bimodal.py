@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradcomp_lightning.methods.balance import BalancedCodec, rows_share_blocks
 from gradcomp_lightning.methods.blocks import COARSE_MOMENTUM_LIMIT, BlockMethod
-from gradcomp_lightning.methods.codec import Codec, CodecContext
+from gradcomp_lightning.methods.codec import Codec, CodecContext, CodecStep, Packed
 from gradcomp_lightning.ops import BinnedWire, Layout, Shape
 
 
@@ -44,4 +45,18 @@ class BimodalQuant(BlockMethod, name="bimodal"):
 
     def codec(self, shapes: Sequence[Shape], context: CodecContext) -> Codec:
         wire = BinnedWire(Layout(shapes, self.block_size, context.device), self.num_bins)
-        return BalancedCodec(wire, balances_rows=rows_share_blocks(shapes, self.block_size))
+        return BinnedCodec(wire, balances_rows=rows_share_blocks(shapes, self.block_size))
+
+
+class BinnedCodec(BalancedCodec):
+    """A group shares its centres, unless its tensors are to be treated as if each were alone."""
+
+    wire: BinnedWire
+
+    @cached_property
+    def _apart(self) -> BinnedWire:
+        return BinnedWire(self.layout, self.wire.num_bins, apart=True)
+
+    def message(self, step: CodecStep) -> Packed:
+        message = super().message(step)
+        return message._replace(wire=self._apart) if step.context.apart else message

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-
-import torch
 
 from gradcomp_lightning.methods.balance import BalancedCodec, rows_share_blocks
 from gradcomp_lightning.methods.base import CompressionMethod
-from gradcomp_lightning.methods.codec import CodecContext, CodecStep, Gathered, Rounds, WireCodec
-from gradcomp_lightning.ops import Grid, Layout, QuantizedWire, Shape, Source, accumulate, mix_seed, settle
+from gradcomp_lightning.methods.codec import CodecContext, CodecStep, Packed, WireCodec
+from gradcomp_lightning.ops import Grid, Layout, QuantizedWire, Shape, mix_seed
 
 # One or two bits delay an entry by a few steps, and add noise that some momentum smooths.
 COARSE_MOMENTUM_LIMIT = 0.5
@@ -29,33 +26,15 @@ class BlockMethod(CompressionMethod, abstract=True):
         """Return the codec that rounds each block of tensors of these `shapes` to `grid`."""
         wire = QuantizedWire(Layout(shapes, self.block_size, context.device), grid)
         kind = RandomRoundingCodec if grid.random else BalancedCodec
-        return kind(wire, grid.random, rows_share_blocks(shapes, self.block_size))
+        return kind(wire, balances_rows=rows_share_blocks(shapes, self.block_size))
 
 
 class RandomRoundingCodec(BalancedCodec):
-    """An entry's noise follows from its place, so tensors that are to draw as if alone are rounded one by one."""
+    """Tensors that are to draw as if alone each bring their own seed."""
 
-    wire: QuantizedWire
-
-    @cached_property
-    def _wires_alone(self) -> list[QuantizedWire]:
-        layout = self.layout
-        return [QuantizedWire(Layout([shape], layout.align, layout.device), self.wire.grid) for shape in layout.shapes]
-
-    def run(self, step: CodecStep) -> Rounds:
-        return self._run_apart(step) if len(step.context.tensor_seeds) > 1 else super().run(step)
-
-    def _run_apart(self, step: CodecStep) -> Rounds:
-        x, seeds = accumulate(step.source), mix_seed(step.shared_seeds, step.rank + 1)
-        parts = x.split([wire.layout.size for wire in self._wires_alone])
-        payloads = [
-            wire.encode(Source.in_place(part), seed)
-            for wire, part, seed in zip(self._wires_alone, parts, seeds, strict=True)
-        ]
-        settle(step.source, x)
-        gathered = yield Gathered({name: torch.cat([each[name] for each in payloads]) for name in self.fields()})
-        if step.wants_result:
-            self.wire.decode(gathered, step.out)
+    def message(self, step: CodecStep) -> Packed:
+        seed = mix_seed(step.shared_seeds, step.rank + 1) if step.context.apart else step.rank_seed
+        return super().message(step)._replace(seed=seed)
 
 
 def nearest_grid(bits: int) -> Grid:

@@ -82,6 +82,11 @@ class CodecContext:
     seed: int = 0
     tensor_seeds: tuple[int, ...] = ()
 
+    @property
+    def apart(self) -> bool:
+        """Whether there are several tensors, and each is to be treated as if it were alone."""
+        return len(self.tensor_seeds) > 1
+
 
 @dataclass
 class CodecStep:
@@ -134,8 +139,8 @@ class CodecStep:
 
     @cached_property
     def shared_seeds(self) -> Tensor:
-        """With several `tensor_seeds`, these are the `shared_seed` of each tensor alone. Else there is just the one."""
-        if len(self.context.tensor_seeds) < 2:
+        """For tensors that are `apart`, these are the `shared_seed` of each alone. Otherwise there is just one."""
+        if not self.context.apart:
             return self.shared_seed[None]
         return mix_seed(self.number, torch.tensor(self.context.tensor_seeds, device=self.number.device))
 
@@ -255,19 +260,21 @@ class WireCodec(Codec):
 
     takes_half = True
 
-    def __init__(self, wire: Wire, random: bool = False) -> None:
+    def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.layout = wire.layout
         self.keeps_zeros = wire.keeps_zeros
-        self.random = random
         self.splits = wire.splits
 
     def fields(self) -> dict[str, Field]:
         return self.wire.fields()
 
+    def message(self, step: CodecStep) -> Packed:
+        """Return what `run` sends."""
+        return Packed(self.wire, step.source, step.out if step.wants_result else None)
+
     def run(self, step: CodecStep) -> Rounds:
-        out = step.out if step.wants_result else None
-        yield Packed(self.wire, step.source, out, step.rank_seed if self.random else None)
+        yield self.message(step)
 
     def replay(self, step: CodecStep) -> Rounds:
         yield Packed(self.wire, step.source, step.out)

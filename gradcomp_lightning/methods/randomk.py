@@ -15,8 +15,10 @@ from gradcomp_lightning.ops.hashing import words_at
 from gradcomp_lightning.ops.matrices import equal_runs
 from gradcomp_lightning.ops.primitives import floor_divide, put, remainder, repeat
 
-# Both are shares of a tile. Dividing by one size is faster than by a size for each entry, which pays for many entries.
-_MANY, _MIXED_BATCH = 1 / 64, 1 / 16
+# Dividing by one size is faster than by a size for each entry, which pays for a run that draws this many entries.
+_MANY = 2**13
+# Other runs draw together, about this many entries at a time.
+_MIXED_BATCH = 2**15
 
 
 @dataclass(frozen=True)
@@ -97,15 +99,14 @@ class RandomKCodec(Codec):
         """These tensors draw together: a run of one size that draws many entries, or neighbours that draw few."""
 
         def key(run: range) -> object:
-            many = len(run) * self.drawn.sizes[run.start] >= _MANY * tile
-            return run if many else self.drawn.offsets[run.start] // (_MIXED_BATCH * tile)
+            many = len(run) * self.drawn.sizes[run.start] >= _MANY
+            return run if many else self.drawn.offsets[run.start] // _MIXED_BATCH
 
-        tile = tiles.tile_size(self.layout.device)
         batches = (list(runs) for _, runs in itertools.groupby(self._runs, key))
         return [range(runs[0].start, runs[-1].stop) for runs in batches]
 
     def _positions(self, step: CodecStep) -> Tensor:
-        device, apart = self.layout.device, len(step.shared_seeds) > 1
+        device, apart = self.layout.device, step.context.apart
         sizes, counts, offsets, starts, firsts, places_in_run = self._table
         # Tensors of one size share a seed and differ in their shifts, unless each is to draw as if alone.
         seeds = mix_seed(step.shared_seeds, 0 if apart else firsts)

@@ -84,7 +84,7 @@ class SketchCodec(Codec):
         parts, seeds = [], step.shared_seeds
         for run in equal_runs(self.layout.sizes):
             tables = self.counters.rows(counters, run).unflatten(1, (self.rows, -1))
-            own = seeds[run.start : run.stop] if len(seeds) > 1 else seeds
+            own = seeds[run.start : run.stop] if step.context.apart else seeds
             parts.append((run, Sketch(own, self.layout.sizes[run.start], *tables.shape[1:]), tables))
         return parts
 

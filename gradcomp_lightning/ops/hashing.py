@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from gradcomp_lightning.ops.layout import Layout
+
 GOLDEN = 0x9E3779B97F4A7C15
 MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 NOISE_BITS = 23
@@ -39,15 +41,29 @@ def random_words(seed: Tensor, count: int) -> Tensor:
     return words_at(seed, torch.arange(count, device=seed.device))
 
 
+def _uniform(words: Tensor) -> Tensor:
+    return words.bitwise_and_(2**NOISE_BITS - 1).float().mul_(2.0**-NOISE_BITS)
+
+
 class RoundingNoise:
     """This is a matrix of uniform numbers in [0, 1): the fractional part of a row's number plus a column's.
 
     Any two entries are independent, so rounding with them has the mean and variance of fully independent rounding.
+    A row is a block of `layout`. Given a seed for each tensor, each gets the numbers that it would get alone.
     """
 
-    def __init__(self, seed: Tensor, rows: int, columns: int) -> None:
-        numbers = random_words(seed, columns + rows).bitwise_and_(2**NOISE_BITS - 1).float().mul_(2.0**-NOISE_BITS)
-        self._columns, self._rows = numbers[:columns], numbers[columns:, None]
+    def __init__(self, seed: Tensor, layout: Layout) -> None:
+        block = layout.align
+        self._tensors = None
+        if seed.numel() == 1:
+            numbers = _uniform(random_words(seed, block + layout.size // block))
+            self._columns, self._rows = numbers[:block], numbers[block:, None]
+        else:
+            self._tensors, places = layout.owners
+            self._columns = _uniform(random_words(seed[:, None], block))
+            self._rows = _uniform(words_at(seed[self._tensors], block + places))[:, None]
 
     def __getitem__(self, rows: slice) -> Tensor:
-        return torch.add(self._rows[rows], self._columns).frac_()
+        if self._tensors is None:
+            return torch.add(self._rows[rows], self._columns).frac_()
+        return self._columns.index_select(0, self._tensors[rows]).add_(self._rows[rows]).frac_()

@@ -49,6 +49,13 @@ class Layout:
         filled[ends // self.align] = (ends % self.align + 1).short()
         return filled.to(self.device)
 
+    @cached_property
+    def owners(self) -> Tensor:
+        """Return two rows, with a column for every `align` entries: their tensor, and their number within it."""
+        edges = torch.tensor([*self.offsets, self.size], device="cpu") // self.align
+        tensors = torch.repeat_interleave(edges.diff())
+        return torch.stack([tensors, torch.arange(len(tensors), device="cpu") - edges[tensors]]).to(self.device)
+
     def clear_padding(self, part: Tensor, start: int = 0) -> None:
         """Zero the padding in contiguous `part`, which begins at entry `start`. Both its ends are aligned."""
         if self.padded:

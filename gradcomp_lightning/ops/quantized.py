@@ -29,7 +29,10 @@ def filled_rows(layout: Layout, rows: slice) -> Tensor | int:
 
 
 class QuantizedWire(Wire):
-    """This format rounds every entry to `grid`, in blocks of `layout.align` entries."""
+    """This format rounds every entry to `grid`, in blocks of `layout.align` entries.
+
+    A random grid takes one seed, or one for each tensor.
+    """
 
     def __init__(self, layout: Layout, grid: Grid) -> None:
         check_block(layout.align, 32)
@@ -65,7 +68,7 @@ class QuantizedWire(Wire):
 def quantize(source: Source, layout: Layout, grid: Grid, seed: Tensor | None, payload: Payload) -> None:
     scales = payload["scales"].view(-1, 1)
     packed = payload["codes"].view(len(scales), -1)
-    noise = None if seed is None else RoundingNoise(seed, len(scales), layout.align)
+    noise = None if seed is None else RoundingNoise(seed, layout)
     work = tiles.scratch(layout.size, source.device).view(-1, layout.align)
     for rows, x in tiles.encoding(source, layout):
         filled = filled_rows(layout, rows)

@@ -25,8 +25,8 @@ def quantized(kind, bits, shapes, device, block=128, threshold=0.7):
     return QuantizedWire(Layout(shapes, block, device), Grid(kind, bits, threshold if kind == "ternary" else 0.0))
 
 
-def binned(num_bins, shapes, device, block=128):
-    return BinnedWire(Layout(shapes, block, device), num_bins)
+def binned(num_bins, shapes, device, block=128, apart=False):
+    return BinnedWire(Layout(shapes, block, device), num_bins, apart)
 
 
 def topk(bits, shapes, device, fraction=0.05):
@@ -60,6 +60,7 @@ WIRES = {
     "sign-narrow": partial(quantized, "sign", 1, block=32),
     "ternary-high": partial(quantized, "ternary", 2, threshold=1.5),
     **{f"binned{bins}": partial(binned, bins) for bins in (2, 5, 256)},
+    "binned5-apart": partial(binned, 5, apart=True),
     **{f"topk{bits or ''}": partial(topk, bits) for bits in (None, 16, 1, 2, 4, 8)},
     "threshold": threshold,
     **{"block{}-{}-{}".format(*setting): partial(block_topk, *setting) for setting in BLOCK_SETTINGS},

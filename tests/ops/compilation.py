@@ -17,6 +17,7 @@ OLD_AND_NEW = [GPUTarget("cuda", 75, 32), GPUTarget("cuda", 120, 32)]
 # The first group launches every kernel; the second takes the other branches that are chosen at compile time.
 EVERYWHERE = ["feedback", "gaussian4", "binned5", "topk", "threshold", "block16-1-2"]
 ON_ONE_TARGET = ["sign1", "ternary2", "stochastic4", "natural9", "gaussian2-wide", "block4096-41-None", "block128-2-4"]
+ON_ONE_TARGET += ["binned5-apart", "natural4-apart"]
 CASES = [(name, target) for target in TARGETS for name in EVERYWHERE] + [(name, TARGETS[1]) for name in ON_ONE_TARGET]
 # The default method's kernels, and those with atomics.
 CASES += [(name, target) for target in OLD_AND_NEW for name in ("feedback", "gaussian4", "topk")]
@@ -47,8 +48,9 @@ def launches(monkeypatch):
             source = Source(*torch.zeros(2, 16 * shapes[0][0], dtype=dtype))
             settle(source, accumulate(source))
         else:
-            wire = WIRES[name](shapes, "cpu")
-            payload, _ = encode(wire, wire.layout.zeros(dtype), wire.layout.zeros(dtype))
+            wire = WIRES[name if name in WIRES else name.removesuffix("-apart")](shapes, "cpu")
+            seed = [0] * len(shapes) if name.endswith("-apart") else 0
+            payload, _ = encode(wire, wire.layout.zeros(dtype), wire.layout.zeros(dtype), seed=seed)
             decode(wire, *[payload] * ranks, dtype=dtype)
             if name in ("topk", "threshold"):
                 with accumulated(Source(wire.layout.zeros(dtype))) as source:

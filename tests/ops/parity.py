@@ -39,6 +39,8 @@ def tolerances(name, device):
         return 0.1 if name.startswith("binned") else 0.02, 1e-2
     if name == "binned256":  # The torch version finds bins in a table of cells, which moves 1.3% of the entries.
         return 0.02, 1e-2
+    if name == "binned5-apart":  # The table moves a single entry here.
+        return 0.001, 1e-4
     return 0.001, 1e-5
 
 
@@ -65,13 +67,27 @@ def test_twins_agree(name, device, both):
     assert_near(*both(lambda: decode(wire, payload, other, expected)))
 
 
-@pytest.mark.parametrize("name", ["binned2", "binned5", "binned256"])
+@pytest.mark.parametrize("name", ["binned2", "binned5", "binned256", "binned5-apart"])
 @pytest.mark.parametrize("kind", ["normal", "heavy", "few-values", "zero"])
 def test_twins_fit_the_same_centres(name, kind, device, both):
     wire = WIRES[name]([(3000,), (77,)], device)
     centres, expected = both(lambda: encode(wire, vector(wire.layout, kind))[0]["centres"])
     tolerance = 1e-6 if device.type == "cpu" else 1e-3
     torch.testing.assert_close(centres, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["natural4", "binned5-apart"])
+def test_each_tensor_has_its_own_seed_or_centres(name, device, both):
+    wire, seeds = WIRES[name](SHAPES, device), [5, -7, 11, 2**62]
+    x = vector(wire.layout)
+
+    def together_and_alone():
+        places = zip(SHAPES, x.tensor_split(wire.layout.offsets[1:]), seeds, strict=True)
+        alone = [encode(WIRES[name]([shape], device), part, seed=seed)[0] for shape, part, seed in places]
+        return wire.split(encode(wire, x, seed=seeds)[0]), alone
+
+    for together, alone in both(together_and_alone):
+        torch.testing.assert_close(together, alone)
 
 
 @pytest.mark.parametrize("name", WIRES)

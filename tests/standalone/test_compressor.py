@@ -105,6 +105,7 @@ def test_a_residual_follows_its_name_between_compress_and_compress_all():
         "sketching",
         "threshold",
         "natural",
+        "bimodal",
         "quantization:rounding=stochastic,bits=2",
         "quantization:bits=16",
         "topk:error_feedback=false,warmup_steps=1",
@@ -128,6 +129,32 @@ def test_compress_all_is_compress_for_each_as_tensors_come_go_and_overflow(spec)
     assert together.get_stats().total_communication_reduction == alone.get_stats().total_communication_reduction
 
 
+@pytest.mark.parametrize("tile", [2**19, 2**12])
+@pytest.mark.parametrize("spec", ["randomk", "sketching", "natural", "bimodal"])
+def test_each_tensor_of_a_batch_has_its_own_draws_and_bins(spec, tile, monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_TILE", tile)
+    shapes = [(30, 41)] * 5 + [(200 + 7 * index,) for index in range(6)] + [(170, 260)] * 2
+    gradients = {str(i): torch.randn(shape, device=DEVICE) ** (1 + i % 3) for i, shape in enumerate(shapes)}
+    packed = GradientCompressor(spec).compress_all(gradients)
+    results = GradientCompressor().decompress_all(packed)
+    for name, gradient in gradients.items():
+        alone = GradientCompressor(spec).compress(gradient, name)
+        torch.testing.assert_close(packed[name].data, alone.data)
+        torch.testing.assert_close(results[name], GradientCompressor().decompress(alone))
+
+
+@pytest.mark.parametrize("spec", ["randomk", "natural", "bimodal"])
+def test_more_shapes_in_a_batch_take_no_more_arithmetic(spec):
+    def multiplications(count):
+        gradients = {str(index): torch.randn(300 + index, device=DEVICE) for index in range(count)}
+        compressor = GradientCompressor(spec)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compressor.decompress_all(compressor.compress_all(gradients))
+        return sum(event.name == "aten::mul_" for event in profile.events())
+
+    assert 0 < multiplications(30) == multiplications(3)
+
+
 @pytest.mark.parametrize("large", [1, 4], ids=["the batch is a list", "the batch is dense"])
 def test_in_a_batch_each_tensor_goes_dense_or_is_listed_as_it_would_be_alone(large):
     gradients = {str(i): torch.randn(300, 70, device=DEVICE) * (100 if i < large else 1) for i in range(5)}
@@ -148,7 +175,17 @@ def test_a_limit_that_is_no_size_is_refused(limit):
 
 @pytest.mark.parametrize(
     "spec",
-    ["default", "topk", "signsgd:error_feedback=false", "ef21", "randomk", "sketching", "threshold", "natural"],
+    [
+        "default",
+        "topk",
+        "signsgd:error_feedback=false",
+        "ef21",
+        "randomk",
+        "sketching",
+        "threshold",
+        "natural",
+        "bimodal",
+    ],
 )
 def test_many_tensors_are_encoded_and_decoded_at_once(spec):
     gradients = {str(index): torch.randn(140, 150, device=DEVICE) for index in range(20)}
