@@ -4,6 +4,7 @@ Ranks that reach any such call at the same step meet through the store, and cons
 rank that waits in vain goes on with what it has, so no collective is ever entered alone.
 """
 
+import functools
 import inspect
 import math
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from gradcomp_lightning.comm.objects import MeetingPoint, begin_run, world_rank
 from gradcomp_lightning.common import announce
@@ -25,7 +27,9 @@ from gradcomp_lightning.torch_compat import local_data
 _SHORT_PATIENCE, _END_PATIENCE, _LONG_PATIENCE = 2.0, 20.0, 60.0
 # At a line of the script where a rank has waited in vain, it spends at most this share of its time on trying again.
 _RETRY_SHARE = 0.01
-_BARRIER, _END, _EXIT = "barrier", "end", "exit"
+# A line that takes a state dict again within so many rounds is no export, but keeps a moving average or the like.
+_EXPORT_ROUNDS = 8
+_BARRIER, _END, _EXIT, _STATE_DICT = "barrier", "end", "exit", "state_dict"
 
 
 @dataclass
@@ -53,7 +57,8 @@ class Meetings:
         self._point: MeetingPoint | None = None
         self._loading_point: MeetingPoint | None = None
         self._lines: dict[int, _Line] = {}
-        self._saving = False
+        self._busy = False
+        """Whether this rank is saving or loading, and has met the others for that if it could."""
 
     def renew(self) -> None:
         """Every rank calls this when it has set up a model, whose steps count from zero."""
@@ -87,18 +92,27 @@ class Meetings:
     def _overwritten(self) -> bool:
         return any(map(_is_overwritten, self._syncs))
 
+    @property
+    def _was_saved(self) -> bool:
+        return any(sync.averager.was_saved for sync in self._syncs)
+
     def _meet(self, place: str, patience: float, asks: bool = True, grace: float = 0.0) -> list[str]:
         """Return every rank's place, or nothing if not all came. If all are at the end, that is a synchronization."""
         assert self._point is not None
         syncs = self._syncs
         progress = [[sync.averager.local_step, sync.is_consolidated] for sync in syncs]
-        arrivals = self._point.meet(self._step, place, patience, grace, note=[asks, progress, self._overwritten])
+        note = [asks, progress, self._overwritten, self._was_saved]
+        arrivals = self._point.meet(self._step, place, patience, grace, note=note)
         if not arrivals:
             return []
         places = [arrival.place for arrival in arrivals]
-        asking, progresses, overwritten = zip(*(arrival.note for arrival in arrivals), strict=True)
+        asking, progresses, overwritten, saved = zip(*(arrival.note for arrival in arrivals), strict=True)
         if any(each != progress for each in progresses):  # Some ranks alone have loaded a state.
             return []
+        if _STATE_DICT in places and any(
+            saved
+        ):  # That state dict may be for the checkpoint of which a rank has its part.
+            return places
         if set(places) == {_END}:
             for sync in syncs:
                 sync.synchronize()
@@ -110,7 +124,8 @@ class Meetings:
 
     def _line(self) -> _Line:
         frames = traceback.walk_stack(inspect.currentframe())  # Given None, it would skip the nearest callers.
-        callers = tuple((frame.f_code.co_filename, number) for frame, number in frames)
+        recursion = nn.Module.state_dict.__code__  # One call is one line, however deep its submodules lie.
+        callers = tuple((frame.f_code.co_filename, number) for frame, number in frames if frame.f_code is not recursion)
         return self._lines.setdefault(hash(callers), _Line())
 
     def _try(self, line: _Line, place: str, expected: bool, asks: bool = True, grace: float = 0.0) -> bool:
@@ -159,18 +174,42 @@ class Meetings:
             expected: Whether all ranks should come. Otherwise the main process may well be alone.
             rank_files: Whether each rank saves a state, which only fits the others' if all or none have consolidated.
         """
-        if not self._saving and not self._consolidated:
-            line, grace = self._line(), 0.0 if rank_files else _SHORT_PATIENCE
-            settled = self._try(line, place, expected or not self._is_main, grace=grace)
-            if not settled and not line.announced and not self._overwritten:
-                line.announced = True
-                fact = f"The other ranks did not come to {place}(), so its weights lack the last round of local steps."
-                announce(f"{fact} {remedy}", world_rank())
-        was_saving, self._saving = self._saving, True
+        if not self._busy and not self._consolidated:
+            grace = 0.0 if rank_files else _SHORT_PATIENCE
+            self._export(self._line(), place, remedy, expected or not self._is_main, grace)
+        with self.busy():
+            yield
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """In this block, reading the weights meets nobody."""
+        was_busy, self._busy = self._busy, True
         try:
             yield
         finally:
-            self._saving = was_saving
+            self._busy = was_busy
+
+    def _export(self, line: _Line, place: str, remedy: str, expected: bool, grace: float) -> None:
+        settled = self._try(line, place, expected, grace=grace)
+        if not settled and not line.announced and not self._overwritten:
+            line.announced = True
+            fact = f"The other ranks did not come to {place}(), so its weights lack the last round of local steps."
+            announce(f"{fact} {remedy}", world_rank())
+
+    def watch_exports(self, remedy: str) -> None:
+        """Meet in the models' own `state_dict()` too. Call it in each step, since "auto" starts local steps late."""
+        for sync in self._syncs:
+            sync.averager.before_exports(functools.partial(self._before_state_dict, remedy))
+
+    def _before_state_dict(self, remedy: str) -> None:
+        if self._busy or self._consolidated or self._was_saved:
+            return
+        line, step = self._line(), self._step
+        gap = _EXPORT_ROUNDS * sum(sync.config.local_steps for sync in self._syncs)
+        recurs = line.visited_at is not None and step - line.visited_at < gap
+        line.visited_at = step
+        if not recurs:
+            self._export(line, _STATE_DICT, remedy, expected=False, grace=_SHORT_PATIENCE)
 
     def barrier(self, barrier: Callable[[], None]) -> None:
         """Pass the framework's `barrier`, and consolidate unless the script does so in every step."""

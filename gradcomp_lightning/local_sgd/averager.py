@@ -1,6 +1,7 @@
 """Local SGD between its steps: showing one model, ending a round, and checkpoints."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcomp_lightning.comm.link import Link
-from gradcomp_lightning.common import require_version
+from gradcomp_lightning.common import announce, require_version
 from gradcomp_lightning.config import CompressionConfig
 from gradcomp_lightning.engine.state import State, check_version, load_state, save_state, without_owners
 from gradcomp_lightning.local_sgd.buffers import BufferSync
@@ -24,6 +25,10 @@ from gradcomp_lightning.torch_compat import local_data, tree_map_only
 _STATE_VERSION = 2
 # The last round sends this many pieces of the model at a time, which bounds its memory.
 _LAST_PIECES = 4
+_EARLY_EXPORT = (
+    "The model's last state dict was taken in mid-round, so it lacks the last round of local steps. To export all "
+    "training, call sync.synchronize() on every rank first."
+)
 
 
 @dataclass
@@ -46,6 +51,9 @@ class LocalSGD(Rounds):
     ) -> None:
         super().__init__(module, parameters, link, config)
         self._view = ModelView(module, self._shared_values, self._before_load, self._note_written)
+        self._view.before_export = self._note_export
+        self._export_notice: weakref.finalize | None = None
+        """Tells of the latest state dict if training ends without another step or a last round."""
         self._displaced: dict[str, _Displaced] = {}
         """The parameters that were loaded since the last step."""
         self.frozen: Callable[[], Mapping[str, Tensor]] = dict
@@ -53,7 +61,7 @@ class LocalSGD(Rounds):
         self.buffers: Callable[[], list[Tensor]] = list
         """Gives the buffers of which rank 0's are the shared ones."""
         self.buffer_sync = BufferSync(self.model, config.local_steps)
-        self._consolidated_at = -1
+        self._consolidated_at = self._saved_at = -1
         self._resumed: SavedWeights | None = None
         """The weights of a state that was loaded before this step. The model's own state may still follow it."""
         self._resumed_at = -1
@@ -61,6 +69,24 @@ class LocalSGD(Rounds):
     @property
     def is_consolidated(self) -> bool:
         return not self.model.replicas_diverged or self._consolidated_at == self._steps
+
+    @property
+    def was_saved(self) -> bool:
+        """Whether our state was taken at this step. An exact resume needs the weights that were shown then."""
+        return self._saved_at == self._steps
+
+    def before_exports(self, hook: Callable[[], None]) -> None:
+        """Call `hook`, which may consolidate, before a state dict gets the weights of any part of the model."""
+        self._view.before_export = hook
+
+    def _note_export(self) -> None:
+        if not self.is_consolidated and self._steps != self._resumed_at and self._export_notice is None:
+            self._export_notice = weakref.finalize(self, announce, _EARLY_EXPORT, self.link.rank)
+
+    def _forget_export(self) -> None:
+        if self._export_notice is not None:
+            self._export_notice.detach()
+            self._export_notice = None
 
     def _before_training(self) -> None:
         if self._view.showing:
@@ -74,6 +100,7 @@ class LocalSGD(Rounds):
 
     def step(self) -> None:
         self._view.collect_edits()
+        self._forget_export()
         super().step()
 
     def _shared_values(self, tensors: Collection[Tensor]) -> Mapping[Tensor, Tensor]:
@@ -168,6 +195,7 @@ class LocalSGD(Rounds):
     def _merge(self, copies: Callable[[], Copies], shares: Sequence[float] | None = None) -> None:
         """Leave all ranks' training in the global and local weights. What a user has written is averaged exactly."""
         model = self.model
+        self._forget_export()
         model.detector.cancel_scan()
         writes = model.detector.scan(self.parameters)
         self._take_in(writes)
@@ -234,6 +262,7 @@ class LocalSGD(Rounds):
         self._catch_up()
         self._view.collect_edits()
         self.model.store.wait()
+        self._saved_at = self._steps
         state, weights = save_state(self.engines), self.model.state()
         for fragment in self.fragments:
             fragment.save_into(state["tensors"], weights)

@@ -58,6 +58,8 @@ class ModelView:
         self._on_write = on_write
         self.exports_to_host = False
         """Whether a state dict may hold host tensors, so that it takes no memory on the device."""
+        self.before_export: Callable[[], None] = lambda: None
+        """It is called before a state dict gets a module's shared tensors."""
         self._exported: dict[Tensor, tuple[Tensor, int]] = {}
         """What the latest state dicts hold in place of each tensor, with its version."""
         self._hidden: dict[Tensor, Tensor] = {}
@@ -150,6 +152,8 @@ class ModelView:
         # With `keep_vars`, the caller wants the parameters themselves.
         tensors = {prefix + key: t for key, t in _tensors_of(owner).items() if prefix + key in state}
         tensors = {key: t for key, t in tensors.items() if state[key] is not t}
+        if tensors:
+            self.before_export()
         self.collect_edits(tensors.values())
         shared = self._shared(tensors.values())
         for key, tensor in tensors.items():

@@ -65,15 +65,16 @@ def test_the_stock_ending_exports_all_training():
 
 @pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("others", ["the same", "wait_for_everyone", "end_training"])
-@pytest.mark.parametrize("export", ["get_state_dict", "save_model", "save_state"])
+@pytest.mark.parametrize("export", ["get_state_dict", "save_model", "save_state", "state_dict"])
 def test_an_export_is_served_wherever_the_others_wait(export, others, tmp_path):
     def run(rank):
         accelerator, model, _ = accelerated(9)
         if rank == 0 or others == "the same":
             arguments = {"get_state_dict": [model], "save_model": [model, tmp_path], "save_state": [tmp_path]}
-            result = getattr(accelerator, export)(*arguments[export])
+            owner = accelerator.unwrap_model(model) if export == "state_dict" else accelerator
+            result = getattr(owner, export)(*arguments.get(export, []))
             if rank == 0:
-                assert_identical(copy_of(result) if export == "get_state_dict" else exported(tmp_path), expected)
+                assert_identical(copy_of(result) if export.endswith("state_dict") else exported(tmp_path), expected)
         if others == "wait_for_everyone":
             accelerator.wait_for_everyone()
         accelerator.end_training()
@@ -82,6 +83,38 @@ def test_an_export_is_served_wherever_the_others_wait(export, others, tmp_path):
 
     expected = stopped_after(9)
     assert_identical(on_launched_ranks(run), [expected] * 2)
+
+
+@pytest.mark.usefixtures("patient")
+def test_a_state_dict_in_every_step_meets_once_and_changes_no_training():
+    def run(rank):
+        accelerator, model, optimizer = accelerated()
+        with patiences() as waited:
+            for step in range(9):
+                accelerate_steps(accelerator, model, optimizer, [step])
+                model.state_dict()
+        return len(waited), copy_of(model.module[3].state_dict())["weight"]
+
+    assert_identical(on_launched_ranks(run), [(1, stopped_after(9)["3.weight"])] * 2)
+
+
+@pytest.mark.usefixtures("patient")
+@pytest.mark.parametrize("weights_first", [False, True])
+def test_a_checkpoint_that_a_script_puts_together_itself_resumes_exactly(weights_first, tmp_path):
+    def run(rank):
+        accelerator, model, _ = accelerated(9)
+        parts = {"sync": sync_of(accelerator)} | ({} if rank else {"model": model})
+        for name in sorted(parts, reverse=not weights_first):
+            torch.save(parts[name].state_dict(), tmp_path / f"{name}-{rank}")
+        accelerator.wait_for_everyone()
+        accelerator, model, optimizer = accelerated(seed=1)
+        model.load_state_dict(torch.load(tmp_path / "model-0"))
+        sync_of(accelerator).load_state_dict(torch.load(tmp_path / f"sync-{rank}"))
+        accelerate_steps(accelerator, model, optimizer, range(9, 15))
+        sync_of(accelerator).synchronize()
+        return held_by(model.module)
+
+    assert_identical(on_launched_ranks(run), [stopped_after(15)] * 2)
 
 
 def test_ranks_that_are_exiting_serve_a_main_process_that_ends_alone(tmp_path):

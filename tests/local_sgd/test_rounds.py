@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -348,3 +349,19 @@ def test_resume_is_exact_after_synchronizing(order):
         assert_identical(*results)
 
     on_ranks(run)
+
+
+@pytest.mark.parametrize("then", ["nothing", "synchronize", "train"])
+def test_a_loop_that_ends_on_an_export_in_mid_round_is_told(then, caplog):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link")
+        train(ddp, optimizer, rank, range(3))
+        ddp.module.state_dict()
+        if then == "synchronize":
+            sync.synchronize()
+        train(ddp, optimizer, rank, range(then == "train"))
+        del ddp, optimizer, sync
+        gc.collect()
+        return caplog.text.count("lacks the last round")
+
+    assert on_ranks(run) == [then == "nothing", 0]

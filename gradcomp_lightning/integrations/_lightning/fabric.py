@@ -67,6 +67,7 @@ class FabricStrategyMixin:
         """
         self._closing_barrier = False
         self.compression.require_optimizer("Pass the optimizer to fabric.setup().")
+        self.compression.meetings.watch_exports("Call fabric.barrier() on every rank before it.")
         super().backward(*args, **kwargs)  # type: ignore[misc]
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:

@@ -138,6 +138,7 @@ class AcceleratorAdapter:
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.run.require_optimizer("Pass the optimizer to accelerator.prepare().")
+        self.run.meetings.watch_exports(_REMEDY)
         if self._restored_alone:
             self._require_same_restore()
         if not self._has_trained and not self.run.syncs:
@@ -180,7 +181,8 @@ class AcceleratorAdapter:
 
     def _load_state(self, load_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         together = self.run.meetings.all_come_to("load_state", self.accelerator.is_main_process)
-        result = load_state(*args, **kwargs)
+        with self.run.meetings.busy():  # safetensors reads the model's state dict in order to load it.
+            result = load_state(*args, **kwargs)
         if together:
             self.load(self._loading_from, "For an exact resume, call save_state() on every process.")
         else:
