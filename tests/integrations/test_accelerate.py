@@ -203,10 +203,11 @@ def test_what_only_the_main_process_does_makes_no_collective(tmp_path, monkeypat
     monkeypatch.setattr(meetings, "_SHORT_PATIENCE", 0.1)
 
     def run(rank):
-        enable_compression(accelerator := Accelerator(), "fast-link")
+        compression = enable_compression(accelerator := Accelerator(), "fast-link")
         model, optimizer = prepared(accelerator)
         accelerate_steps(accelerator, model, optimizer, range(9))
-        global_weights = [weight.clone() for weight in model.state_dict().values()]
+        with compression.global_weights():
+            global_weights = weights_of(model)
         if accelerator.is_main_process:
             accelerator.save_state(tmp_path)
             accelerator.load_state(tmp_path)

@@ -6,13 +6,15 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy, register_fsdp_forward_method
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcomp_lightning import register_compression
+from gradcomp_lightning import hybrid_mesh, register_compression
 from gradcomp_lightning.torch_compat import local_shard
-from tests.ranks import assert_identical, link_of, on_ranks
-from tests.sharded import Awkward, adamw, sharded, tokens_at, train, whole
+from tests.ranks import DEVICE, assert_identical, link_of, on_ranks
+from tests.sharded import TOKENS, Awkward, adamw, sharded, tokens_at, train, whole
 from tests.sync.test_exchanges import Lines, assert_agreed
 
 
@@ -160,3 +162,40 @@ def test_all_shards_make_one_choice(overwrites):
     (config, log), *others = on_ranks(run, 4)
     assert all(other == config and "auto chose" not in text for other, text in others)
     assert (config.local_steps == 1) == overwrites == ("Local steps are ruled out" in log)
+
+
+def test_a_distributed_checkpoint_resumes_without_us_from_one_replicas_optimizer(tmp_path):
+    """Each replica has seen tokens that the other has not, so one's momentum over the other's variance has no bound."""
+
+    def parts(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def build(spec):
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Embedding(TOKENS, 24).to(DEVICE), mesh=hybrid_mesh(DEVICE.type, 2))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        return model, optimizer, spec and register_compression(model, spec, optimizer)
+
+    def step(model, optimizer, rank):
+        optimizer.zero_grad()
+        model(torch.arange(rank // 2, TOKENS, 2, device=DEVICE)).square().mean().backward()
+        optimizer.step()
+
+    def run(rank):
+        model, optimizer, sync = build("slow-link")
+        for _ in range(3):
+            step(model, optimizer, rank)
+        sync.consolidate()
+        dcp.save(parts(model, optimizer), checkpoint_id=tmp_path)
+        own = whole(optimizer.state[model.weight])
+
+        model, optimizer, _ = build(None)
+        dcp.load(state := parts(model, optimizer), checkpoint_id=tmp_path)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        loaded, before = whole(optimizer.state[model.weight]), model.weight.full_tensor().detach()
+        step(model, optimizer, 0)
+        return own, loaded, (model.weight.full_tensor() - before).abs().max().item()
+
+    results = on_ranks(run, 4)
+    assert max(moved for *_, moved in results) < 0.02
+    assert_identical([loaded for _, loaded, _ in results], [results[0][0]] * 4)

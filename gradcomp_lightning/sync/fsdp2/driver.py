@@ -1,6 +1,6 @@
 """Compression between the replicas of an FSDP2 model with hybrid sharding (HSDP)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,10 +21,11 @@ from gradcomp_lightning.local_sgd.rounds import MOST_BATCHES
 from gradcomp_lightning.sync.base import Sync, before_forward
 from gradcomp_lightning.sync.consistency import check_agreement
 from gradcomp_lightning.sync.every_step import GradientAverager
+from gradcomp_lightning.sync.fsdp2.checkpoints import bound_moments, save_first_replica
 from gradcomp_lightning.sync.fsdp2.gradients import ShardedGradients
 from gradcomp_lightning.sync.fsdp2.internals import ShardedModel, reshard, roots_of
 from gradcomp_lightning.sync.sharding import Sharding
-from gradcomp_lightning.torch_compat import collectives_in, local_data, to_front
+from gradcomp_lightning.torch_compat import collectives_in, to_front
 from gradcomp_lightning.tuning.auto import AutoTuner
 
 
@@ -93,6 +94,10 @@ class HybridSync(Sync):
             check_agreement(config, scaler, group, sharded.device)
         config.check_overrides(sharded.parameters)
         OuterOptimizer.from_config(config)  # A wrong name shows now, and not only once "auto" has chosen.
+        if config.may_take_local_steps and (special := [n for n, p in sharded.parameters.items() if p.is_complex()]):
+            raise ValueError(
+                f"{min(special)!r} has a complex gradient, which local steps, and so 'auto', do not support."
+            )
         self.shards = Link(sharded.shards, sharded.device)
         """The link to the other ranks of this replica."""
         replicas_per_machine = config.ranks_per_machine and max(config.ranks_per_machine // self.shards.size, 1)
@@ -138,6 +143,7 @@ class HybridSync(Sync):
         super()._start_averager(config)
         self._warm_up: GradientAverager | None = None
         if isinstance(self.averager, LocalSGD):
+            save_first_replica()
             self.averager.frozen = self._frozen
             self.averager.show_through_shards(roots_of(self._module), reshard)
             if config.warmup_steps:
@@ -157,7 +163,7 @@ class HybridSync(Sync):
         self._tuner.before_forward()
         if self._moments_may_be_mixed:
             self._moments_may_be_mixed = False
-            _bound_moments(self._optimizers)
+            bound_moments(self._optimizers)
 
     def _follow_replaced_parameters(self) -> None:
         """Loading a state may have put other tensors in their places."""
@@ -225,17 +231,3 @@ class HybridSync(Sync):
             self._start_tuner()
         has_own = self.config.local_steps > 1 and state.get("own", {}).get("optimizers")
         self._moments_may_be_mixed = "local" in state and not has_own
-
-
-@torch.no_grad()
-def _bound_moments(optimizers: Iterable[Optimizer]) -> None:
-    """Keep Adam's next steps within the learning rate.
-
-    Under local steps the replicas' optimizers differ, and a distributed checkpoint takes each tensor from any replica.
-    One's first moment over another's second, which is zero for a token that it never saw, would have no bound.
-    """
-    for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-        if "exp_avg" in state and "exp_avg_sq" in state:
-            first, bound = local_data(state["exp_avg"]), local_data(state["exp_avg_sq"]).sqrt()
-            if first.shape == bound.shape:
-                first.clamp_(-bound, bound)
