@@ -5,6 +5,7 @@ the last tick's transfers have arrived, and until then it goes on training. So t
 length of a round, and no machine waits for it.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -59,7 +60,7 @@ class ElasticRounds(LocalSGD):
 
     def take_in_writes(self) -> None:
         self._view.collect_edits()
-        self.model.note(self.model.detector.finish_sample_scans())
+        self._catch_up()
         self._take_in(self.model.detector.scan(self.parameters))
 
     def _shared_tensors(self, fragment: Fragment) -> list[tuple[str, Tensor]]:
@@ -103,10 +104,13 @@ class ElasticRounds(LocalSGD):
 
     @torch.no_grad()
     def equalize(self) -> None:
-        """Take the first machine's parameters and buffers, where any machine has others."""
-        tensors = [*self.model.weights.values(), *self._others().values(), *self.buffers()]
-        self.link.broadcast_all(t for t, differs in zip(tensors, self.model.differing(tensors), strict=True) if differs)
+        """Take the first machine's parameters, its optimizers' copies of them and its buffers, where any has others."""
+        self._take_from_first([*self.model.weights.values(), *self._others().values(), *self.buffers()])
         self.drop_own_training()
+        self._take_from_first(list(self._agreed_copies().values()))
+
+    def _take_from_first(self, tensors: list[Tensor]) -> None:
+        self.link.broadcast_all(itertools.compress(tensors, self.model.differing(tensors)))
 
     @torch.no_grad()
     def drop_own_training(self) -> None:

@@ -35,7 +35,7 @@ class Network(nn.Module):
         super().__init__()
         self.layers, self.note = mlp(seed), lambda: (process, folder)
         torch.manual_seed(0)  # As a script does that has the same seed on every machine.
-        self.own_steps = 0
+        self.own_steps, self.seen_steps = 0, []
 
     def forward(self, inputs, labels):
         if self.training:
@@ -55,6 +55,9 @@ class Module(lightning.LightningModule):
     def training_step(self, batch):
         return self.network(**batch)["loss"]
 
+    def on_train_batch_end(self, *_):
+        self.network.seen_steps.append(self.global_step)
+
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
         schedule = OneCycleLR(optimizer, 3e-3, self.trainer.estimated_stepping_batches)
@@ -62,17 +65,24 @@ class Module(lightning.LightningModule):
 
 
 def under_lightning(network, spec, folder, ranks):
+    by_steps = ModelCheckpoint(folder / "steps", "{step}", every_n_train_steps=40, save_top_k=-1)
     trainer = lightning.Trainer(
         strategy=CompressedDDPStrategy(spec),
         accelerator="cpu",
         devices=ranks,
         max_epochs=STEPS // 80,
-        callbacks=[WeightAveraging(avg_fn=lambda old, new, _: 0.9 * old + 0.1 * new), ModelCheckpoint(folder)],
+        callbacks=[
+            WeightAveraging(avg_fn=lambda old, new, _: 0.9 * old + 0.1 * new),
+            ModelCheckpoint(folder),
+            by_steps,
+        ],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     trainer.fit(Module(network), DataLoader(DATA, 16 // ranks, shuffle=True))
+    saved = sorted(int(path.stem.removeprefix("step=")) // 40 for path in (folder / "steps").glob("*.ckpt"))
+    assert saved == sorted({step // 40 for step in network.seen_steps} - {0})  # Whichever steps the machine skips.
     return trainer.global_step, trainer.lr_scheduler_configs[0].scheduler.last_epoch
 
 

@@ -90,6 +90,25 @@ def test_the_batches_after_which_lightning_logs(package, tmp_path):
     assert on_ranks(run, 1) == [([5, 11], [5, 11])]
 
 
+def test_saving_for_steps_that_were_skipped(package, tmp_path):
+    class Skip(package.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            since = trainer.global_step - 1
+            lightning_internals.step_counters(trainer)[1][1](2)
+            lightning_internals.save_skipped_checkpoints(trainer, since)
+
+    def run(rank):
+        options = {"filename": "{step}", "every_n_train_steps": 4, "save_top_k": -1, "save_last": True}
+        saver = package.callbacks.ModelCheckpoint(tmp_path / "all", **options)
+        waiting = package.callbacks.ModelCheckpoint(tmp_path / "best", monitor="val_loss", every_n_train_steps=5)
+        fitted_trainer(package, 4, callbacks=[Skip(), saver, waiting], enable_checkpointing=True)
+        assert vars(waiting)["_defer_save_until_validation"] and not waiting.best_model_path
+        assert "_defer_save_until_validation" in vars(package.callbacks.ModelCheckpoint())
+
+    on_ranks(run, 1)
+    assert {path.stem for path in tmp_path.glob("all/*")} == {"step=6", "step=9", "step=12", "last"}
+
+
 def test_the_model_that_weight_averaging_keeps(package):
     def run(rank):
         callbacks = [package.callbacks.EMAWeightAveraging(), package.callbacks.Timer()]

@@ -13,6 +13,7 @@ _REQUEUE_PREFIX = "hpc_ckpt_"
 # Classes are recognised by name because each exists twice, once in either package.
 _BACKGROUND_WRITERS = {"AsyncCheckpointIO"}
 _WEIGHT_AVERAGERS = {"WeightAveraging"}
+_CHECKPOINTERS = {"ModelCheckpoint"}
 _STRATEGIES_THAT_HIDE_GRADIENTS = {"FSDPStrategy", "DeepSpeedStrategy"}
 
 
@@ -66,6 +67,20 @@ def step_counters(trainer: Any) -> list[tuple[Callable[[], int], Callable[[int],
         loop._batches_that_stepped += batches
 
     return [(lambda: loop._batches_that_stepped, add_batches), (lambda: trainer.global_step, add_steps)]
+
+
+def save_skipped_checkpoints(trainer: Any, since: int) -> None:
+    """Have each `ModelCheckpoint` save now, if the global step has jumped over one of its steps after `since`."""
+    step = trainer.global_step
+    for saver in (callback for callback in trainer.callbacks if _is_one_of(callback, _CHECKPOINTERS)):
+        every = saver._every_n_train_steps
+        if every and step % every and step // every > since // every:
+            metrics = saver._monitor_candidates(trainer)
+            if saver.monitor is not None and saver.monitor not in metrics:
+                saver._defer_save_until_validation = True
+            elif not saver._should_skip_saving_checkpoint(trainer):
+                saver._save_topk_checkpoint(trainer, metrics)
+                saver._save_last_checkpoint(trainer, metrics)
 
 
 def make_all_ranks_data_parallel(strategy: Any) -> None:

@@ -58,6 +58,7 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
     mid_step = False
     """Whether a backward pass has begun, and neither its update nor its batch has ended."""
     _sigterm: SigtermWatch | None = None
+    _step_before_batch = 0
 
     @property
     def _scaler(self) -> Any:
@@ -134,13 +135,14 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
                 self.sync.synchronize()
         if isinstance(self.sync, ElasticSync):
             trainer, progress = self.lightning_module.trainer, self.sync.progress
+            self._step_before_batch = trainer.global_step
             # The Tuner's trials are no part of the run.
             self.sync.paused = not any(isinstance(callback, self.stats_callback) for callback in trainer.callbacks)
             if not self.sync.paused:  # The estimate changes with the number of batches that are accumulated.
                 progress.planned = max(progress.planned or 0, trainer.estimated_stepping_batches)
 
     def end_batch(self) -> None:
-        """Note that no step is under way. End an elastic run that is done, before the last validation and save."""
+        """Note that no step is under way. End an elastic run that is done, and save if it has skipped a save."""
         self.mid_step = False
         if isinstance(sync := self.sync, ElasticSync):
             trainer = self.lightning_module.trainer
@@ -149,6 +151,7 @@ class TrainerStrategyMixin(InterruptionMixin, CheckpointMixin):
             if own_end or sync.finished or 0 < (sync.progress.planned or 0) <= sync.steps:
                 sync.synchronize()
                 trainer.should_stop = True
+            internals.save_skipped_checkpoints(trainer, self._step_before_batch)
 
     def on_train_end(self) -> None:
         """Make the replicas equal once more, after callbacks that put each rank's moving average into the model."""

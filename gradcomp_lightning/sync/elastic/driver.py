@@ -21,6 +21,7 @@ from gradcomp_lightning.engine.stats import Meter
 from gradcomp_lightning.local_sgd.elastic import ElasticRounds
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.base import Sync
+from gradcomp_lightning.sync.ddp.internals import under_join
 from gradcomp_lightning.sync.elastic.progress import Progress
 from gradcomp_lightning.sync.elastic.session import Session
 from gradcomp_lightning.sync.fsdp2.internals import is_sharded, reshard, roots_of
@@ -91,6 +92,7 @@ class ElasticSync(Sync):
         assert config.coordinator is not None
         ddp = uncompiled(model) if isinstance(uncompiled(model), DistributedDataParallel) else None
         module = uncompiled(ddp.module if ddp else model)
+        self._ddp = ddp
         self._roots = roots_of(module)
         self._reshard(module)
         _check_parallelism(module, ddp, bool(self._roots))
@@ -205,6 +207,11 @@ class ElasticSync(Sync):
         return Session(self._machine, self.averager, self.progress, self._optimizers, self._buffers, self._run)
 
     def _before_update(self, optimizer: Optimizer) -> None:
+        if self._ddp is not None and under_join(self._ddp) and self._ddp.process_group.size() > 1:
+            raise ValueError(
+                "Elastic training does not serve join(), since all ranks of a machine take part in each round. Give "
+                "them equal numbers of batches, or loop with sync.steps_until()."
+            )
         thawed = (p for p in parameters_of(optimizer) if p not in self.averager.model.names and p.grad is not None)
         if (others := set(thawed)) and (names := [name for name, p in self._frozen().items() if p in others]):
             raise ValueError(
