@@ -4,6 +4,9 @@ A gradient that is skipped, cleared or cut down by clipping would otherwise come
 So each gradient's norm is taken when we deliver it, and again when an optimizer is about to apply it. Their ratio is
 the share that was applied. It is judged against the parameter's usual share: clipping that shrinks every step alike is
 part of the learning rate, and must not weaken error feedback.
+
+An optimizer can also clip where we cannot see it, as on a copy of the gradient. So a pass that is far larger than the
+recent ones is taken to have been clipped, whoever applies it.
 """
 
 import math
@@ -23,8 +26,11 @@ from gradcomp_lightning.ops import Shape, primitives
 CHEAP_COPY_BYTES = 2**26
 # A larger one gets a copy for each parameter that is cleared twice, and in more than this share of the passes.
 _OFTEN = 0.01
-# Where no optimizer has stepped yet, a gradient this many times the next one is taken for one that was thrown away.
+# A pass is an outlier if its norm is over this many times the usual one. The first is compared with the second.
 _OUTLIER = 10
+# The latest pass has this weight in the usual squared norm, in which an outlier counts as so many times the usual norm.
+# So a lasting rise soon becomes usual, but not a corrupt batch in every ten.
+_NEWEST, _OUTLIER_COUNTS = 0.05, 3
 # An optimizer that lets this many passes go by before its first step may not be what applies the gradients.
 _PATIENCE = 10
 
@@ -47,8 +53,12 @@ class _Account:
     """A copy of `state` from before the gradient that is pending. Empty if none is kept."""
     pending: float | None = None
     """The norm of the gradient that was delivered and is not yet applied."""
-    unwitnessed: float | None = None
-    """The norm of the last gradient, if no optimizer was there to show what became of it."""
+    first_norm: float | None = None
+    """The norm of the first gradient, until there is a second."""
+    usual_norm: float = 0.0
+    """The root mean square of the recent gradients' norms."""
+    most_weight: float = 1.0
+    """The most that the pending pass may count. It is below 1 for an outlier."""
     kept: float = 1.0
     """The product of the weights that were given since the last pass began."""
     usual_share: float = 1.0
@@ -60,9 +70,23 @@ class _Account:
         """The part of `state` that is made of gradients, and so starts at zero."""
         return [view for view in self.state if view.shape == self.shape]
 
+    @property
+    def screens_next(self) -> bool:
+        """A rank's own gradient is no judge of shared state."""
+        return self.first_norm is not None and not self.shared and bool(self.sums)
+
+    def note_norm(self, norm: float) -> None:
+        if not self.usual_norm:
+            self.first_norm = self.usual_norm = norm
+        elif self.first_norm is not None:  # Nothing came before it, so it may have been an outlier.
+            self.first_norm, self.usual_norm = None, norm
+        else:
+            self.usual_norm = math.sqrt((1 - _NEWEST) * self.usual_norm**2 + _NEWEST * norm**2)
+
     def count_pass(self, weight: float) -> None:
         """Keep that much of the pending pass. Without a copy, the residual from before it shrinks too."""
-        self.pending = None
+        weight = min(weight, self.most_weight)
+        self.pending, self.most_weight = None, 1.0
         self.kept *= weight
         if weight == 1:
             return
@@ -101,6 +125,8 @@ class AppliedGradients:
         self._passes = 0
         self._delivered: tuple[list[str], HostCopy] | None = None
         self._applied: list[tuple[list[str], HostCopy]] = []
+        self._left: list[tuple[list[str], HostCopy]] = []
+        """The norms of the gradients that an optimizer has written to, as it left them."""
         self._joined = False
         self.named: Collection[str] = ()
         """The parameters of the optimizers that the user has named."""
@@ -131,52 +157,72 @@ class AppliedGradients:
                 account.count_pass(weight)
 
     def screen(self, gradients: Mapping[str, Tensor], scale: Tensor | None) -> None:
-        """See this rank's new gradients. Until an optimizer steps, they are the only evidence on the last ones."""
+        """See this rank's new gradients. A parameter's second is the only evidence on whether its first was usual."""
         accounts = {name: self._accounts[name] for name in gradients if name in self._accounts}
-        accounts = {name: account for name, account in accounts.items() if account.unwitnessed is not None}
+        accounts = {name: account for name, account in accounts.items() if account.screens_next}
         if accounts:
             norms = _unscaled_norms([gradients[name] for name in accounts], scale)
             for account, norm in zip(accounts.values(), norms, strict=True):
-                torch._foreach_mul_(account.sums, ~((norm > 0) & (_OUTLIER * norm < account.unwitnessed)))
-                account.unwitnessed = None
+                torch._foreach_mul_(account.sums, ~((norm > 0) & (_OUTLIER * norm < account.first_norm)))
 
     def after_pass(self, gradients: Mapping[str, Tensor], transaction: Transaction, joined: bool) -> None:
         self._joined = joined
-        if joined or not self._accounts:
+        if not self._accounts:
             return
         names = list(self._accounts)
         norms = _unscaled_norms([gradients[name] for name in names], transaction.scale)
         if transaction.unused_everywhere:
             no = norms.new_zeros((), dtype=torch.bool)
             norms.masked_fill_(torch.stack([transaction.unused_everywhere.get(name, no) for name in names]), 0)
-        self._delivered = names, HostCopy(norms)
+        if joined:
+            self._judge_size(dict(zip(names, norms.tolist(), strict=True)))
+        else:
+            self._delivered = names, HostCopy(norms)
 
     def before_update(self, names: Collection[str], scale: Tensor | None) -> None:
         """An optimizer is about to apply these parameters' gradients, which still carry the loss scale `scale`."""
+        self._applied += self._take_norms(names, scale)
+
+    def after_update(self, names: Collection[str]) -> None:
+        """The optimizer has written to these gradients. If that made them smaller, it has clipped them."""
+        self._left += self._take_norms(names, None)
+
+    def _take_norms(self, names: Collection[str], scale: Tensor | None) -> list[tuple[list[str], HostCopy]]:
         if self._delivered is None and all(account.pending is None for account in self._accounts.values()):
-            return
+            return []
         gradients = {
             name: found for name in names if name in self._accounts and (found := self._gradient_of(name)) is not None
         }
-        if gradients:
-            self._applied.append((list(gradients), HostCopy(_unscaled_norms(list(gradients.values()), scale))))
+        return [(list(gradients), HostCopy(_unscaled_norms(list(gradients.values()), scale)))] if gradients else []
 
     @torch.no_grad()
     def settle(self) -> None:
         """Act on what has become of the pending gradients. Call it before a backward pass adds to `.grad`."""
         if self._delivered is not None:
-            (names, norms), self._delivered = self._delivered, None
-            for name, norm in zip(names, norms.get(), strict=True):
+            delivered, self._delivered = _read([self._delivered]), None
+            self._judge_size(delivered)
+            for name, norm in delivered.items():
                 if not math.isfinite(norm):
                     self._accounts[name].count_pass(0.0)
                 elif norm:
                     self._accounts[name].pending = norm
         # The last word is that of the innermost of several optimizers.
-        applied = {n: norm for names, norms in self._applied for n, norm in zip(names, norms.get(), strict=True)}
-        self._applied.clear()
+        applied, left = _read(self._applied), _read(self._left)
+        self._applied, self._left = [], []
         for name, norm in applied.items():
-            self._count_applied(self._accounts[name], norm)
+            # An optimizer that leaves zeros has cleared the gradient after using it.
+            self._count_applied(self._accounts[name], min(norm, left.get(name) or norm))
         self._count_cleared()
+
+    def _judge_size(self, norms: Mapping[str, float]) -> None:
+        """The tensors are judged together, since one alone may well jump, as behind a gate that starts at zero."""
+        passing = [(self._accounts[name], norm) for name, norm in norms.items() if 0 < norm < math.inf]
+        size = math.hypot(*(norm for account, norm in passing if account.usual_norm))
+        bound = _OUTLIER * math.hypot(*(account.usual_norm for account, _ in passing))
+        share = bound / size if size > bound else 1.0
+        for account, norm in passing:
+            account.most_weight = share**2
+            account.note_norm(norm if share == 1 else _OUTLIER_COUNTS / _OUTLIER * share * norm)
 
     def _count_applied(self, account: _Account, norm: float) -> None:
         account.ever_applied = True
@@ -196,7 +242,6 @@ class AppliedGradients:
             if account.ever_applied or (account.shared and name in self.named and self._passes <= _PATIENCE):
                 gradients[name] = self._gradient_of(name)
             else:  # The user may well apply it in some other way.
-                account.unwitnessed = None if account.shared or not account.sums else account.pending
                 account.count_pass(1.0)
         kept = {name: gradient for name, gradient in gradients.items() if gradient is not None}
         norms = dict(zip(kept, primitives.norms(list(kept.values())).tolist(), strict=True))
@@ -213,17 +258,22 @@ class AppliedGradients:
                 stored = [tensor for kind, tensor in own_state(entry).items() if kind != "live_rows"]
                 replace(account, state=stored).count_pass(0.0)
             history = account.usual_share, account.times_cleared + waiting, account.ever_applied, bool(account.saved)
-            values = [self._passes, account.unwitnessed or 0, *history]
+            values = [self._passes, account.first_norm or 0, *history]
             entry["applied"] = torch.tensor(values, dtype=torch.float64, device="cpu")
+            entry["usual_norm"] = torch.tensor(account.usual_norm, dtype=torch.float64, device="cpu")
 
     def load_from(self, tensors: Mapping[str, State]) -> None:
         """Call it on a new instance, once the engine's state is loaded."""
         for name, account in self._accounts.items():
             if (history := tensors.get(name, {}).get("applied")) is not None:
-                passes, unwitnessed, account.usual_share, cleared, applied, copied = history.tolist()
+                passes, first_norm, account.usual_share, cleared, applied, copied = history.tolist()
                 self._passes, account.times_cleared, account.ever_applied = int(passes), int(cleared), bool(applied)
-                account.unwitnessed = unwitnessed or None
+                account.first_norm, account.usual_norm = first_norm or None, float(tensors[name].get("usual_norm", 0))
                 account.saved = [view.clone() for view in account.state] if copied else []
+
+
+def _read(copies: list[tuple[list[str], HostCopy]]) -> dict[str, float]:
+    return {name: norm for names, norms in copies for name, norm in zip(names, norms.get(), strict=True)}
 
 
 def _unscaled_norms(gradients: list[Tensor], scale: Tensor | None) -> Tensor:

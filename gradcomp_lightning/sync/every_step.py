@@ -20,7 +20,7 @@ from gradcomp_lightning.engine.state import State, load_state, save_state
 from gradcomp_lightning.needs import Need, needs_of
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
-from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, is_dtensor, local_shard
+from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, is_dtensor, local_shard, version_of
 from gradcomp_lightning.tuning.health import LostDescent
 
 _REASONS = {
@@ -52,6 +52,8 @@ class GradientAverager(Averager):
         self._reports: HostCopy | None = None
         self._gradients: dict[str, Tensor] = {}
         self._backward = -1
+        self._versions: dict[str, int] = {}
+        """Those of the gradients that an optimizer is applying. They show for free whether it writes to them."""
         self.leaf_of: Callable[[str], Tensor] = parameters.__getitem__
         """The tensor on which a parameter's gradient hooks are. Under FSDP2 that is the gathered parameter."""
         self.engine = self._new_engine()
@@ -108,14 +110,24 @@ class GradientAverager(Averager):
     def before_backward(self, *_: object) -> None:
         """Call it in every backward pass, averaged or not, before that adds to a gradient. The first call counts."""
         if self._backward != backward_id():
-            self._backward = backward_id()
+            self._backward, self._versions = backward_id(), {}
             self._applied.settle()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if optimizer not in self._noted:
             self.note_optimizer(optimizer)
+        names = self._names_of(parameters_of(optimizer))
+        self._versions = self._gradient_versions(names)
         # A fused optimizer is handed the loss scale, and divides by it itself.
-        self._applied.before_update(self._names_of(parameters_of(optimizer)), getattr(optimizer, "grad_scale", None))
+        self._applied.before_update(names, getattr(optimizer, "grad_scale", None))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        before, self._versions = self._versions, {}
+        if written := [name for name, version in self._gradient_versions(before).items() if version != before[name]]:
+            self._applied.after_update(written)
+
+    def _gradient_versions(self, names: Collection[str]) -> dict[str, int]:
+        return {name: version_of(gradient) for name in names if (gradient := self.parameters[name].grad) is not None}
 
     def begin(self, scale: Tensor | None, uneven: bool = False) -> None:
         """`scale` is the loss scale. `uneven`: some ranks may have run out of inputs under `join()`."""

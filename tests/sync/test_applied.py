@@ -8,7 +8,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradcomp_lightning import GradientProcessor, hybrid_mesh, register_compression
 from gradcomp_lightning.sync import applied
-from tests.models import ONE_PER_FAMILY, Probe, gradients_at, loss_at, mlp, residuals_of, tensors_of, weights_of
+from tests.models import (
+    ONE_PER_FAMILY,
+    Probe,
+    deliver,
+    gradients_at,
+    loss_at,
+    mlp,
+    residuals_of,
+    tensors_of,
+    weights_of,
+)
 from tests.ranks import DEVICE, assert_identical, on_ranks, through_file
 from tests.sync.test_fsdp import sharded
 
@@ -74,6 +84,84 @@ def test_a_clipped_spike_affects_one_step(spec, clipper, any_size):
         return [step for step, norm in enumerate(norms) if norm > 400]
 
     assert on_ranks(run) == [[4], [4]]
+
+
+class ClippingSGD(torch.optim.Optimizer):
+    """It clips inside its step: `.grad` itself, as LAMB and BertAdam do, or a copy of it."""
+
+    def __init__(self, parameters, in_place):
+        super().__init__(parameters, {})
+        self.in_place = in_place
+
+    @torch.no_grad()
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        factor = (400 / nn.utils.get_total_norm([weight.grad for weight in weights])).clamp_max(1)
+        for weight in weights:
+            weight -= weight.grad.mul_(factor) if self.in_place else weight.grad * factor
+
+
+@pytest.mark.parametrize(
+    ("spec", "in_place", "bad_steps"),
+    [
+        ("default", True, [0, 2, 4, 6, 8, 10]),
+        ("default", False, [0, 5, 6, 9]),
+        ("ef21:take_over_momentum=false", False, [4]),
+    ],
+)
+def test_a_spike_that_is_clipped_inside_the_step_affects_one_step(spec, in_place, bad_steps, any_size):
+    def run(rank):
+        ddp, _, _ = probe(spec, named=False)
+        optimizer, norms = ClippingSGD(ddp.parameters(), in_place), []
+        for step in range(12):
+            optimizer.zero_grad()
+            norms.append(backward(ddp, step, rank, 1e4 if rank and step in bad_steps else 1))
+            optimizer.step()
+        return [step for step, norm in enumerate(norms) if norm > 400], weights_of(ddp)
+
+    outcomes = on_ranks(run)
+    assert outcomes[0][0] == bad_steps
+    assert_identical(*outcomes)
+
+
+def test_a_lasting_rise_becomes_usual_and_a_tensor_that_jumps_alone_loses_nothing():
+    def run(rank):
+        ddp, optimizer, sync = probe(TOPK)
+        for step in range(18):
+            if step == 12:
+                owed = [residual.to(DEVICE) for residual in residuals_of(sync)]
+            matrix, vector = gradients_at(step, rank, SHAPES)
+            gradients = [matrix * (30 if step > 2 else 1), vector * (1 if step > 14 else 1e-4)]
+            optimizer.zero_grad()
+            ddp(gradients).backward()
+            if step >= 12:
+                owed = [sum_ + g - w.grad for sum_, g, w in zip(owed, gradients, ddp.parameters(), strict=True)]
+            optimizer.step()
+        for lost, residual in zip(owed, residuals_of(sync), strict=True):
+            dist.all_reduce(lost.sub_(residual.to(DEVICE)))
+            assert lost.abs().max() < 1e-3
+
+    on_ranks(run)
+
+
+def test_a_resume_knows_the_usual_norm_and_a_state_without_it_opens():
+    def run(rank):
+        ddp, _, sync = probe(TOPK)
+        for step in range(3):
+            deliver(ddp, gradients_at(step, rank, SHAPES))
+        state, norms = through_file(sync.state_dict()), []
+        for factor in (1e4, 1):
+            resumed = probe(TOPK)
+            resumed[2].load_state_dict(state)
+            deliver(resumed[0], [factor * gradient for gradient in gradients_at(3, rank, SHAPES)])
+            norms.append(residuals_of(resumed[2])[0].norm())
+            for entry in state["tensors"].values():
+                entry.pop("usual_norm", None)
+        deliver(ddp, gradients_at(3, rank, SHAPES))
+        assert norms[0] < 1000
+        assert_identical(residuals_of(resumed[2]), residuals_of(sync))
+
+    on_ranks(run)
 
 
 def test_clipping_at_every_step_leaves_error_feedback_whole(any_size):
