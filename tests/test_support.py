@@ -61,7 +61,7 @@ def test_the_ranks_end_with_one_model_that_learns_nearly_as_under_plain_ddp(job,
     assert results[0][1] < jobs.reference_loss(job, plain_steps)
 
 
-def test_complex_parameters_train_as_under_plain_fsdp2():
+def test_complex_parameters_train_as_under_plain_fsdp2_and_take_no_local_steps():
     def run(rank):
         results = []
         for spec in (None, "default"):
@@ -69,6 +69,9 @@ def test_complex_parameters_train_as_under_plain_fsdp2():
             model = fully_shard(torch.nn.Linear(64, 64, dtype=torch.cfloat), mesh=hybrid_mesh(DEVICE.type, 2))
             optimizer = torch.optim.SGD(model.parameters(), 0.5)
             if spec:
+                for refused in ("fast-link", "auto"):
+                    with pytest.raises(ValueError, match="has a complex gradient"):
+                        register_compression(model, refused, optimizer)
                 register_compression(model, spec, optimizer)
             torch.manual_seed(1 + rank)
             for _ in range(3):

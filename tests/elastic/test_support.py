@@ -65,12 +65,14 @@ def one_model(*machines):
         (jobs.UnusedProcessed, ""),
         *(
             pytest.param(job, "", marks=pytest.mark.slow)
-            for job in (jobs.Muon, jobs.Adafactor, jobs.LBFGS, jobs.Compiled, jobs.Sparse)
+            for job in (jobs.Muon, jobs.Adafactor, jobs.ScheduleFree, jobs.LBFGS, jobs.Compiled, jobs.Sparse)
         ),
     ],
 )
 def test_two_machines_end_with_one_model_that_learns_at_least_half_as_fast_as_plain_ddp(cluster, job, settings):
     """The clock decides how many steps each machine takes, so the bound is wide."""
+    if job is jobs.ScheduleFree:
+        pytest.importorskip("schedulefree")
     cluster.coordinator(min_machines=2)
     result = one_model(*[machine(cluster, job, data, settings) for data in range(2)])
     assert result["loss"] < jobs.reference_loss(job, STEPS // 2)
@@ -86,6 +88,18 @@ def test_a_run_of_one_rank_resumes_on_two_machines_of_which_one_has_two_ranks(cl
     assert after["own_steps"] <= 30
     assert after["state"]["sync"]["elastic"]["run"] == before["state"]["sync"]["elastic"]["run"]
     assert after["loss"] < before["loss"]
+
+
+def test_join_is_refused_on_every_rank(cluster):
+    def train(rank):
+        job = jobs.Job()
+        ddp = DistributedDataParallel(model := job.model())
+        register_compression(ddp, cluster.spec, optimizers := job.optimizers(model))
+        with pytest.raises(ValueError, match=r"does not serve join\(\)"), ddp.join():
+            job.train(ddp, optimizers, range(8 if rank else 2), rank)
+
+    cluster.coordinator()
+    cluster.start(lambda _: on_ranks(train, timeout=20)).result()
 
 
 @pytest.mark.slow
