@@ -19,7 +19,7 @@ from gradcomp_lightning.local_sgd.global_model import SavedWeights
 from gradcomp_lightning.local_sgd.inner import Copies
 from gradcomp_lightning.local_sgd.rounds import Rounds, consecutive_runs, piece_entries
 from gradcomp_lightning.local_sgd.view import ModelView
-from gradcomp_lightning.local_sgd.writes import Write
+from gradcomp_lightning.local_sgd.writes import Change, Write, rests_on_a_bound
 from gradcomp_lightning.torch_compat import local_data, tree_map_only
 
 _STATE_VERSION = 2
@@ -127,7 +127,7 @@ class LocalSGD(Rounds):
             self.model.resume(self._resumed, names)
         elif self.local_step > 0:
             self.buffer_sync.note_written(tensors)
-            self.model.note(dict.fromkeys(names, Write.LARGE))
+            self.model.note(dict.fromkeys(names, Change(Write.LARGE)))
             for name in self._displaced.keys() & names:
                 self._undo_if_swapped_back(name, self._displaced[name])
             self.model.detector.accept(names)
@@ -199,6 +199,8 @@ class LocalSGD(Rounds):
         model.detector.cancel_scan()
         writes = model.detector.scan(self.parameters)
         self._take_in(writes)
+        for name in self._inner.with_own_step():  # Such an optimizer may apply a constraint inside its step.
+            model.histories[name].constrained |= rests_on_a_bound(local_data(self.parameters[name]))
         off_device = any(parameter.device != self.link.device for parameter in self.parameters.values())
         flags = [off_device or name in writes or h.replaced or h.constrained for name, h in model.histories.items()]
         flags = self.link.all_reduce(torch.tensor(flags, device=self.link.device).byte(), "MAX").tolist()

@@ -18,7 +18,7 @@ from gradcomp_lightning.engine.fingerprints import checksums
 from gradcomp_lightning.engine.zero_rows import pack_flags, unpack_flags
 from gradcomp_lightning.local_sgd.inner import Copies
 from gradcomp_lightning.local_sgd.offload import Store
-from gradcomp_lightning.local_sgd.writes import Fingerprint, Write, WriteDetector
+from gradcomp_lightning.local_sgd.writes import Change, Fingerprint, Write, WriteDetector
 from gradcomp_lightning.ops.whitening import is_matrix
 from gradcomp_lightning.torch_compat import is_norm_layer, local_data, version_of
 
@@ -71,10 +71,17 @@ class GlobalModel:
         link: To the other replicas.
         period: The steps of a round.
         store: Holds the global weights, and all else that is as large.
+        counts_decay: Whether weight decay travels apart from the pseudo-gradients.
     """
 
     def __init__(
-        self, module: nn.Module, parameters: Mapping[str, Tensor], link: Link, period: int, store: Store
+        self,
+        module: nn.Module,
+        parameters: Mapping[str, Tensor],
+        link: Link,
+        period: int,
+        store: Store,
+        counts_decay: bool,
     ) -> None:
         self.link = link
         self.store = store
@@ -93,6 +100,7 @@ class GlobalModel:
         self.replicas_diverged = False
         """Whether the local weights may differ from the global ones."""
         self._period = period
+        self._counts_decay = counts_decay
         self._norm_layers = list(filter(is_norm_layer, module.modules()))
         self.has_statistics = any(layer.track_running_stats for layer in self._norm_layers)
         self._statistics: dict[Tensor, Tensor] = {}
@@ -140,12 +148,18 @@ class GlobalModel:
             copy.add_(value.to(local).to(copy) - local.to(copy))
         local.copy_(value)
 
-    def note(self, writes: Mapping[str, Write]) -> None:
+    def note(self, writes: Mapping[str, Change]) -> None:
         """Keep writes for the next step to deal with."""
-        for name, size in writes.items():
-            self.histories[name].write = max(self.histories[name].write, size)
+        for name, change in writes.items():
+            self.histories[name].write = max(self.histories[name].write, change.size)
+            self.note_decay(name, change.decay)
 
-    def take_in(self, writes: Mapping[str, Write]) -> list[str]:
+    def note_decay(self, name: str, factor: float) -> None:
+        """An outer step must not lengthen it, whether the optimizer applies it or the loop."""
+        if self._counts_decay:
+            self.histories[name].decay *= factor
+
+    def take_in(self, writes: Mapping[str, Change]) -> list[str]:
         """Act on writes, also on those that wait in the histories. Return the parameters that they have replaced."""
         self.note(writes)
         replaced = []
@@ -260,7 +274,8 @@ class GlobalModel:
         writes = self.detector.scan(names)
         for name in names:
             history = self.histories[name]
-            if max(writes.get(name, 0), history.write) <= Write.ROUNDING and not history.constrained:
+            size = max(writes[name].size if name in writes else 0, history.write)
+            if size <= Write.ROUNDING and not history.constrained:
                 values[self.parameters[name]] = self.weights[name]
         for buffer in filter(self._statistics.__contains__, others):
             if self._trained_statistics[buffer] == version_of(buffer):

@@ -91,6 +91,11 @@ class InnerOptimizers:
         """The names of the parameters that have an optimizer."""
         return {name for optimizer in list(self._known) for name in self.names_of(optimizer)}
 
+    def with_own_step(self) -> set[str]:
+        """The names of the parameters whose optimizer's step is not one of torch's."""
+        others = (each for each in list(self._known) if not type(each).step.__module__.startswith("torch.optim"))
+        return {name for optimizer in others for name in self.names_of(optimizer)}
+
     def add(self, optimizer: Optimizer) -> None:
         self._known.setdefault(optimizer, set())
 

@@ -37,11 +37,14 @@ class UpdateProbe:
     Args:
         inner: The optimizers, whose copies of the weights get the same change.
         seed: Ranks with the same seed change the same entries.
+        sees_first_update: Whether it tests an optimizer's very first update. That one is no evidence against it, since
+            a constraint inside the step then overwrites the initial weights that lie outside.
     """
 
-    def __init__(self, inner: InnerOptimizers, seed: int) -> None:
+    def __init__(self, inner: InnerOptimizers, seed: int, sees_first_update: bool = False) -> None:
         self._inner = inner
         self._seed = seed
+        self._sees_first_update = sees_first_update
         self._marks: dict[str, _Mark] = {}
         self._updating: weakref.ref[Optimizer] | None = None
         self._decay: dict[str, float] = {}
@@ -66,8 +69,11 @@ class UpdateProbe:
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._updating = None
+        fault, tested = self.fault, self.updates.get(optimizer, 0)
         if self._marks and self.finish(self._inner.names_of(optimizer)):
-            self.updates[optimizer] = self.updates.get(optimizer, 0) + 1
+            self.updates[optimizer] = tested + 1
+            if self._sees_first_update and not tested:
+                self.fault = fault
 
     def before_forward(self) -> None:
         """Optimizers such as LBFGS decide by the gradient how many passes to make, so ranks would make unequal ones."""

@@ -26,7 +26,7 @@ from gradcomp_lightning.local_sgd.inner import Copies, InnerOptimizers
 from gradcomp_lightning.local_sgd.offload import HostStore, Store
 from gradcomp_lightning.local_sgd.outer import OuterOptimizer
 from gradcomp_lightning.local_sgd.probe import UpdateProbe
-from gradcomp_lightning.local_sgd.writes import Write
+from gradcomp_lightning.local_sgd.writes import Change
 from gradcomp_lightning.torch_compat import local_data
 
 _MOST_FRAGMENTS = 6
@@ -102,10 +102,10 @@ class Rounds(Averager):
         self._outer = outer = OuterOptimizer.from_config(config)
         entries = sum(local_data(parameter).numel() for parameter in parameters.values())
         store = HostStore(link.device, entries) if config.offload else Store(link.device)
-        self.model = GlobalModel(module, parameters, link, period, store)
+        self.model = GlobalModel(module, parameters, link, period, store, outer.leaves_out_decay)
         self._inner = InnerOptimizers(parameters)
         self._damper = MomentumDamper(parameters.values())
-        self._probe = UpdateProbe(self._inner, seed=link.rank)
+        self._probe = UpdateProbe(self._inner, seed=link.rank, sees_first_update=True)
         self._ran_forward = False
         """False in a pass that a rank only stands in for, having run out of inputs."""
         # By whole shapes, so that the fragments are the same however the model is sharded.
@@ -253,9 +253,8 @@ class Rounds(Averager):
         self.model.apply_corrections(names, self._inner.copies)
         for name, rate in self._inner.learning_rates(optimizer).items():
             self.model.histories[name].rates += rate
-        if self._outer.leaves_out_decay:
-            for name, factor in self._inner.decay_factors(optimizer).items():
-                self.model.histories[name].decay *= factor
+        for name, factor in self._inner.decay_factors(optimizer).items():
+            self.model.note_decay(name, factor)
         for name in self._inner.orthogonalized(optimizer):
             self._fragment_of[name].note_orthogonalized(name)
         if self.link.size > 1:
@@ -290,7 +289,7 @@ class Rounds(Averager):
                 "'default', or 'auto', which checks this."
             )
 
-    def _take_in(self, writes: Mapping[str, Write]) -> None:
+    def _take_in(self, writes: Mapping[str, Change]) -> None:
         self._replace(self.model.take_in(writes))
 
     def _replace(self, names: list[str]) -> None:

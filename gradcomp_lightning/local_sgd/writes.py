@@ -33,54 +33,53 @@ class Fingerprint(NamedTuple):
     sample: Tensor
 
 
+class Change(NamedTuple):
+    """What a write has done to a parameter, as far as a sample shows."""
+
+    size: Write
+    decay: float = 1.0
+    """The factor, if it has only shrunk all entries alike, as weight decay does."""
+    prunes: bool = False
+    """Whether it has set entries to zero."""
+
+
 class _Scan:
-    """A comparison of fingerprints, on its way to the host."""
+    """A comparison of samples, on its way to the host. `flags` tell which parameters' checksums differ, if known."""
 
-    def __init__(self, before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -> None:
-        self._sizes = {name: len(each.sample) for name, each in now.items()}
-        old, new = [before[name] for name in now], now.values()
-        self._changed = HostCopy(torch.stack([f.checksum for f in old]) != torch.stack([f.checksum for f in new]))
-        self._samples = HostCopy(torch.cat([f.sample for f in (*old, *new)]).view(2, -1))
+    def __init__(self, before: Mapping[str, Tensor], now: Sequence[Tensor], flags: Tensor | None = None) -> None:
+        self._sizes = {name: len(each) for name, each in before.items()}
+        self._flags = None if flags is None else HostCopy(flags)
+        self._samples = HostCopy(torch.cat([*before.values(), *now]).float().view(2, -1))
 
-    def writes(self) -> dict[str, Write]:
-        changed, pair = self._changed.get(), self._samples.tensor()
-        if not any(changed) and _same_bits(*pair):
+    def changes(self) -> dict[str, Change]:
+        flags, pair = self._flags.get() if self._flags else [False] * len(self._sizes), self._samples.tensor()
+        if not any(flags) and _same_bits(*pair):
             return {}
-        samples = pair.split(list(self._sizes.values()), dim=1)
+        samples = zip(self._sizes, pair.split(list(self._sizes.values()), dim=1), flags, strict=True)
         # A checksum is blind to the order of the entries.
-        changed = [flag or not _same_bits(*pair) for flag, pair in zip(changed, samples, strict=True)]
-        sizes = {name: _size(*pair) for name, pair, flag in zip(self._sizes, samples, changed, strict=True) if flag}
+        changes = {name: _change(*pair) for name, pair, flag in samples if flag or not _same_bits(*pair)}
         # Rounding changes few entries, so some samples miss it. Otherwise a write that no sample shows is a small one.
-        unseen = Write.ROUNDING if set(sizes.values()) - {None} == {Write.ROUNDING} else Write.SMALL
-        return {name: size or unseen for name, size in sizes.items()}
+        sizes = {change.size for change in changes.values() if change}
+        unseen = Change(Write.ROUNDING if sizes == {Write.ROUNDING} else Write.SMALL)
+        return {name: change or unseen for name, change in changes.items()}
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.view(torch.int32), second.view(torch.int32))
 
 
-def _size(before: Tensor, after: Tensor) -> Write | None:
-    change, norm = float((after - before).norm()), float(before.norm())
-    if change == 0:
+def _change(before: Tensor, after: Tensor) -> Change | None:
+    distance, norm = float((after - before).norm()), float(before.norm())
+    if distance == 0:
         return None
-    if change <= _ROUNDING * norm:
-        return Write.ROUNDING
-    return Write.SMALL if change <= _LARGE * norm else Write.LARGE
-
-
-class _SampleScan:
-    """A comparison of samples alone, on its way to the host. It is cheap, and sees only large writes."""
-
-    def __init__(self, before: Mapping[str, Tensor], now: Sequence[Tensor]) -> None:
-        self._sizes = {name: len(each) for name, each in before.items()}
-        self._samples = HostCopy(torch.cat([*before.values(), *now]).float().view(2, -1))
-
-    def large_writes(self) -> list[str]:
-        pair = self._samples.tensor()
-        if _same_bits(*pair):
-            return []
-        pairs = zip(self._sizes, pair.split(list(self._sizes.values()), dim=1), strict=True)
-        return [name for name, pair in pairs if not _same_bits(*pair) and _size(*pair) == Write.LARGE]
+    if distance <= _ROUNDING * norm:
+        return Change(Write.ROUNDING)
+    if not distance <= _LARGE * norm:
+        return Change(Write.LARGE)
+    factor = 1 - distance / norm
+    if after.sub(before, alpha=factor).norm() <= _ROUNDING * norm:
+        return Change(Write.SMALL, decay=factor)
+    return Change(Write.SMALL, prunes=bool(before[after == 0].any()))
 
 
 class WriteDetector:
@@ -96,7 +95,7 @@ class WriteDetector:
         self._versions: dict[str, int] = {}
         self._views: dict[str, tuple[Tensor, Tensor]] = {}
         self._scan: _Scan | None = None
-        self._sample_scans: list[_SampleScan] = []
+        self._sample_scans: list[_Scan] = []
 
     def _take(self, names: Collection[str]) -> dict[str, Fingerprint]:
         all_words, samples = zip(*map(self._views_of, names), strict=True)
@@ -122,14 +121,19 @@ class WriteDetector:
             self.fingerprints.update(self._take(names))
             self._versions.update({name: version_of(self._parameters[name]) for name in names})
 
-    def scan(self, names: Collection[str]) -> dict[str, Write]:
+    def _compare(self, names: Collection[str]) -> _Scan:
+        old, new = [self.fingerprints[name] for name in names], self._take(names).values()
+        flags = torch.stack([f.checksum for f in old]) != torch.stack([f.checksum for f in new])
+        return _Scan({name: f.sample for name, f in zip(names, old, strict=True)}, [f.sample for f in new], flags)
+
+    def scan(self, names: Collection[str]) -> dict[str, Change]:
         """The writes to these parameters. The host waits for them."""
-        return _Scan(self.fingerprints, self._take(names)).writes() if self.fingerprints and names else {}
+        return self._compare(names).changes() if self.fingerprints and names else {}
 
     def start_scan(self) -> None:
         """Before a forward pass: look at all parameters, without making the host wait."""
         if self.fingerprints:
-            self._scan = _Scan(self.fingerprints, self._take(self._parameters))
+            self._scan = self._compare(self._parameters)
             self._versions = {name: version_of(parameter) for name, parameter in self._parameters.items()}
 
     def touched(self, names: Iterable[str]) -> list[str]:
@@ -137,11 +141,11 @@ class WriteDetector:
         versions = self._versions
         return [name for name in names if name in versions and versions[name] != version_of(self._parameters[name])]
 
-    def finish_scan(self, names: Iterable[str]) -> dict[str, Write]:
+    def finish_scan(self, names: Iterable[str]) -> dict[str, Change]:
         """What `start_scan` found, and the writes to those of `names` that were touched since."""
         scan, self._scan = self._scan, None
         touched = self.touched(names)
-        writes = (scan.writes() if scan else {}) | self.scan(touched)
+        writes = (scan.changes() if scan else {}) | self.scan(touched)
         self._versions.update({name: version_of(self._parameters[name]) for name in touched})
         return writes
 
@@ -149,11 +153,16 @@ class WriteDetector:
         """Before an update, which would hide it: look for a write through `.data` since the forward pass."""
         if self.fingerprints and names:
             before = {name: self.fingerprints[name].sample for name in names}
-            self._sample_scans.append(_SampleScan(before, [self._views_of(name)[1].to(self._device) for name in names]))
+            self._sample_scans.append(_Scan(before, [self._views_of(name)[1].to(self._device) for name in names]))
 
-    def finish_sample_scans(self) -> dict[str, Write]:
+    def finish_sample_scans(self) -> dict[str, Change]:
+        """The update has moved the weights since. So a small write is a part of it, unless it is a mask's."""
         scans, self._sample_scans = self._sample_scans, []
-        return {name: Write.LARGE for scan in scans for name in scan.large_writes()}
+        return {
+            name: change if change.size == Write.LARGE or change.prunes else change._replace(size=Write.ROUNDING)
+            for scan in scans
+            for name, change in scan.changes().items()
+        }
 
     def cancel_scan(self) -> None:
         self._scan = None
@@ -161,3 +170,9 @@ class WriteDetector:
     def release(self) -> None:
         """Stop keeping the parameters' memory alive."""
         self._views.clear()
+
+
+def rests_on_a_bound(weight: Tensor) -> bool:
+    """Whether several entries share its lowest or highest value, as after a clamp. The host waits."""
+    by_chance = 1 if weight.itemsize >= 4 else max(weight.numel() // 100, 1)
+    return weight.numel() > 1 and any(int((weight == bound).sum()) > by_chance for bound in weight.aminmax())

@@ -429,3 +429,73 @@ def test_resume_is_exact_after_a_layer_was_unfrozen():
         assert_identical(weights_of(resumed), weights_of(ddp))
 
     on_ranks(run)
+
+
+@pytest.mark.parametrize("place", ["before the update", "after the update"])
+def test_weight_decay_by_hand_shrinks_the_weights_as_adamws_own_does(place):
+    def train_with_decay(ddp, optimizer, rank, steps):
+        for step in steps:
+            optimizer.zero_grad()
+            loss_at(ddp, step, rank).backward()
+            for now in ("before the update", "after the update"):
+                if now == place:
+                    torch._foreach_mul_([weight.data for weight in ddp.parameters()], 0.999)
+                if now == "before the update":
+                    optimizer.step()
+
+    def run(rank):
+        adamw, optimizer, sync = wrap(mlp(), "slow-link", lambda p: torch.optim.AdamW(p, 1e-3, weight_decay=1))
+        train(adamw, optimizer, rank, range(48))
+        sync.synchronize()
+        parts = ddp, optimizer, sync = wrap(mlp(), "slow-link", adam)
+        train_with_decay(ddp, optimizer, rank, range(38))
+        saved = through_file([part.state_dict() for part in parts])
+        train_with_decay(ddp, optimizer, rank, range(38, 48))
+        sync.synchronize()
+        assert ddp.module[2].weight.norm().item() == pytest.approx(adamw.module[2].weight.norm().item(), rel=0.01)
+
+        parts = resumed, optimizer, sync = wrap(mlp(seed=1), "slow-link", adam)
+        for part, state in zip(parts, saved, strict=True):
+            part.load_state_dict(state)
+        train_with_decay(resumed, optimizer, rank, range(38, 48))
+        sync.synchronize()
+        assert_identical(weights_of(resumed), weights_of(ddp))
+
+    on_ranks(run)
+
+
+def test_light_pruning_through_data_before_each_update_ends_with_all_its_zeros():
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link")
+        weight = ddp.module[2].weight
+        mask = weight.abs() > 0.0125  # A fifth of the entries, and under a tenth of the norm.
+        for step in range(40):
+            optimizer.zero_grad()
+            loss_at(ddp, step, rank).backward()
+            if step >= 20:
+                weight.data.mul_(mask)
+                weight.grad.mul_(mask)
+            optimizer.step()
+        sync.synchronize()
+        assert torch.equal(weight != 0, mask)
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-0.05, 0.05)])
+def test_a_clamp_inside_the_optimizers_step_holds_in_the_consolidated_and_the_final_model(low, high):
+    class Projected(torch.optim.Adam):
+        def step(self):
+            super().step()
+            self.param_groups[0]["params"][2].data.clamp_(low, high)
+
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link", Projected)
+        train(ddp, optimizer, rank, range(21))
+        sync.consolidate()
+        shown = exported(ddp.module)["2.weight"]
+        sync.synchronize()
+        assert_identical([shown.clamp(low, high), ddp.module[2].weight.data], [shown] * 2)
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
