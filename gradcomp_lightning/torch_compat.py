@@ -69,8 +69,10 @@ def transient(handle: RemovableHandle) -> RemovableHandle:
 
 
 def to_front(handle: RemovableHandle) -> RemovableHandle:
-    """Have an optimizer's or a module's hook run before the others."""
-    handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
+    """Have a hook run before the others. Autograd goes by the order of insertion, and ignores `move_to_end`."""
+    hooks: Any = handle.hooks_dict_ref()
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
     return handle
 
 

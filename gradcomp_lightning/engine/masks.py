@@ -65,6 +65,7 @@ class GradientMasks:
             name for group in engine.compressed if examine_all or not group.codec.keeps_zeros for name in group.names
         }
         self._hooked: set[str] = set()
+        self._again: set[str] = set()
         self._pruned: set[str] = set()
         self._hooks: dict[str, int] = {}
         self._nonzero: dict[str, float] = {}
@@ -111,6 +112,11 @@ class GradientMasks:
             hooks = {name: len(gradient_hooks(parameters[name])) for name in self._names}
             self.before_forward({name: parameters[name].detach() for name in self._names}, hooks)
             self.before_pass()
+
+    def examine_again(self, names: Iterable[str]) -> None:
+        """Treat these tensors as if they had gained a gradient hook, also after a resume."""
+        self._again.update(names)
+        self._hooked |= self._again
 
     def _count_unmasked_zeros(self, name: str) -> int:
         return int(_count(_bits(self._weights[name] == 0) & ~self._masks[name]))
@@ -218,13 +224,15 @@ class GradientMasks:
         self._pruned.discard(name)
         self._unexamined.discard(name)
         self._hooked.discard(name)
+        self._again.discard(name)
 
     def save_into(self, tensors: State) -> None:
         for name in self._names:
             if name in self._masks:
                 tensors[name]["mask"] = self._masks[name].to("cpu", copy=True)
             if name in self._nonzero and name not in self._unexamined:
-                counts = [int(self._nonzero[name]), self._hooks[name], self._unmasked_zeros.get(name, 0)]
+                hooks = self._hooks[name] - (name in self._again)
+                counts = [int(self._nonzero[name]), hooks, self._unmasked_zeros.get(name, 0)]
                 tensors[name]["examined"] = torch.tensor(counts, device="cpu")
 
     def load_from(self, tensors: Mapping[str, State]) -> None:

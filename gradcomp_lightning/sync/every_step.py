@@ -20,9 +20,12 @@ from gradcomp_lightning.engine.state import State, load_state, save_state
 from gradcomp_lightning.needs import Need, needs_of
 from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
-from gradcomp_lightning.torch_compat import backward_id, gradient_hooks, is_dtensor, local_shard, version_of
+from gradcomp_lightning.sync.hook_zeros import HookZeros
+from gradcomp_lightning.torch_compat import backward_id, is_dtensor, local_shard, version_of
 from gradcomp_lightning.tuning.health import LostDescent
 
+# In a tensor's report, above the bits of the masks: whether its hooks have zeroed further entries, and any new need.
+_MASK_GREW, _NEED_SHIFT = 1 << REPORT_BITS, REPORT_BITS + 1
 _REASONS = {
     Need.WEAK_DIRECTIONS: "Muon needs the weak directions of a gradient too, so its matrices",
     Need.NO_DELAY: "SGD needs its full momentum on vectors and thin matrices, so those",
@@ -56,6 +59,7 @@ class GradientAverager(Averager):
         """Those of the gradients that an optimizer is applying. They show for free whether it writes to them."""
         self.leaf_of: Callable[[str], Tensor] = parameters.__getitem__
         """The tensor on which a parameter's gradient hooks are. Under FSDP2 that is the gathered parameter."""
+        self._hook_zeros = HookZeros(link.device)
         self.engine = self._new_engine()
         self._follow_engine({})
         self.health = LostDescent(self)
@@ -79,6 +83,7 @@ class GradientAverager(Averager):
         self._applied.named = self._named
         self._applied.load_from(saved)
         self._masks.load_from(saved)
+        self._hook_zeros.load_from({name: saved[name] for name in self.engine.compressed_names if name in saved})
         self._reports = None
 
     def _gradient_of(self, name: str) -> Tensor | None:
@@ -98,14 +103,9 @@ class GradientAverager(Averager):
                 self._seen_needs[name] = needs[parameter]
 
     def before_forward(self) -> None:
-        parameters = self.parameters
-        hooks = {
-            name: sum(hook != self.before_backward for hook in gradient_hooks(self.leaf_of(name)))
-            for name in parameters
-        }
-        self._masks.before_forward(
-            {name: local_shard(parameter).detach() for name, parameter in parameters.items()}, hooks
-        )
+        names = self.engine.compressed_names
+        hooks = {name: self._hook_zeros.watch(name, self.leaf_of(name), self.before_backward) for name in names}
+        self._masks.before_forward({name: local_shard(p).detach() for name, p in self.parameters.items()}, hooks)
 
     def before_backward(self, *_: object) -> None:
         """Call it in every backward pass, averaged or not, before that adds to a gradient. The first call counts."""
@@ -173,20 +173,25 @@ class GradientAverager(Averager):
         del self.transaction
 
     def _report(self) -> Tensor:
-        """A byte for each compressed tensor: the bits of the masks, and above them any new need."""
+        """A byte for each compressed tensor."""
         flags = self._masks.report()
+        if grew := self._hook_zeros.report():
+            for index, name in enumerate(self.engine.compressed_names):
+                if name in grew:
+                    flags[index] += _MASK_GREW * grew[name]
         if news := {name: need for name, need in self._seen_needs.items() if name not in self._needs}:
-            marks = [news.get(name, 0) << REPORT_BITS for name in self.engine.compressed_names]
+            marks = [news.get(name, 0) << _NEED_SHIFT for name in self.engine.compressed_names]
             flags |= torch.tensor(marks, dtype=torch.uint8, device="cpu").to(self.link.device, non_blocking=True)
         return flags
 
     def _take_in_reports(self) -> None:
-        """Build another engine if any rank has seen a new need. The residuals are kept."""
+        """Act on what any rank has seen. A new need takes another engine, which keeps the residuals."""
         reports, self._reports = self._reports, None
         if reports is None:
             return
-        flags = zip(self.engine.compressed_names, reports.get(), strict=True)
-        if news := {name: Need(flag >> REPORT_BITS) for name, flag in flags if flag >> REPORT_BITS}:
+        flags = list(zip(self.engine.compressed_names, reports.get(), strict=True))
+        self._masks.examine_again(name for name, flag in flags if flag & _MASK_GREW)
+        if news := {name: Need(flag >> _NEED_SHIFT) for name, flag in flags if flag >> _NEED_SHIFT}:
             state, masks = self._state(), self._masks
             for name, need in news.items():
                 state["tensors"][name]["need"] = int(need)
@@ -204,6 +209,9 @@ class GradientAverager(Averager):
             self.link.rank,
         )
 
+    def remove(self) -> None:
+        self._hook_zeros.remove()
+
     def state_dict(self) -> State:
         self._applied.settle()
         self._take_in_reports()
@@ -213,6 +221,7 @@ class GradientAverager(Averager):
         state = save_state([self.engine])
         self._applied.save_into(state["tensors"])
         self._masks.save_into(state["tensors"])
+        self._hook_zeros.save_into(state["tensors"])
         for name, need in self._needs.items():
             state["tensors"][name]["need"] = int(need)
         return state

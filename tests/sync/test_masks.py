@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from gradcomp_lightning import hybrid_mesh
+from gradcomp_lightning.torch_compat import gradient_hooks
 from tests.models import SPECS, Probe, deliver, gradients_at, loss_at, mlp, residuals_of, train, weights_of, wrap
 from tests.ranks import DEVICE, assert_identical, collectives_of, on_ranks, through_file
 from tests.sync.test_fsdp import sharded
@@ -70,6 +71,75 @@ def test_masked_weights_stay_as_they_are_from_the_first_masked_step(spec, start,
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
+
+
+@pytest.mark.parametrize(
+    ("spec", "hook"),
+    [
+        ("default", lambda gradient, mask: gradient * mask),
+        ("default", lambda gradient, mask: None if mask.all() else gradient.mul_(mask)),
+        ("topk:k=0.05", lambda gradient, mask: gradient * mask),
+    ],
+)
+def test_a_hooks_mask_that_changes_in_place_is_followed_from_its_second_pass_also_through_a_resume(spec, hook):
+    def build():
+        model, mask = mlp().to(DEVICE), torch.ones(256, 256, dtype=torch.bool, device=DEVICE)
+        model[2].weight.register_hook(lambda gradient: hook(gradient, mask))
+        return wrap(model, spec), mask
+
+    def trained(rank, resume_at):
+        parts, mask = build()
+        for step in range(9):
+            if step in resume_at:
+                states = through_file([part.state_dict() for part in parts])
+                parts, new_mask = build()
+                mask = new_mask.copy_(mask)
+                for part, state in zip(parts, states, strict=True):
+                    part.load_state_dict(state)
+            if step == 3:
+                mask &= random_mask(mask.shape)
+            if step == 6:
+                mask[7, :20] = False
+            before = weights_of(parts[0])[2]
+            train(*parts[:2], rank, [step])
+            assert step in (3, 6) or torch.equal(weights_of(parts[0])[2][~mask], before[~mask])
+        return weights_of(parts[0])
+
+    outcomes = on_ranks(lambda rank: (trained(rank, ()), trained(rank, (3, 4, 6))))
+    assert_identical(*outcomes)
+    assert_identical(*outcomes[0])
+
+
+def test_a_hook_that_is_replaced_by_one_with_another_mask_is_followed():
+    def run(rank):
+        ddp, optimizer, _ = wrap(model := mlp(), "default")
+        for seed in range(2):
+            mask = random_mask((256, 256), seed)
+            with model[2].weight.register_hook(mask.mul):
+                train(ddp, optimizer, rank, [2 * seed, 2 * seed + 1])
+            assert not model[2].weight.grad[~mask].any()
+
+    on_ranks(run)
+
+
+def test_a_steady_hook_costs_no_collective_whatever_zeros_come_by_chance():
+    def run(rank):
+        counts = []
+        for hook in (None, lambda _: None, lambda gradient: gradient * random_mask(SHAPES[0], 50 + rank)):
+            ddp, _, sync = wrap(Probe(SHAPES), "default")
+            weight = ddp.module.weights[0]
+            if hook:
+                weight.register_hook(hook)
+            for step in range(4):
+                gradients = gradients_at(step, rank, SHAPES)
+                gradients[0] *= random_mask(SHAPES[0], step) | (step == 0)
+                collectives = collectives_of(deliver, ddp, gradients)
+            counts.append(len(collectives))
+            sync.remove()
+            assert gradient_hooks(weight) == [hook] * bool(hook)
+        assert len(set(counts)) == 1
+
+    on_ranks(run)
 
 
 def test_a_mask_that_moves_at_constant_sparsity_is_followed():
@@ -160,5 +230,22 @@ def test_a_sharded_model_keeps_its_zeros():
         weight = model[2].weight.full_tensor()
         assert not weight[~mask].any()
         assert (weight != mlp()[2].weight.to(DEVICE))[mask].float().mean() > 0.5
+
+    on_ranks(run, 4)
+
+
+def test_a_sharded_model_follows_a_mask_that_changes_in_place():
+    def run(rank):
+        model, optimizer, _ = sharded(mlp(), hybrid_mesh(DEVICE.type, 2), "default")
+        mask = torch.ones(256, 256, dtype=torch.bool, device=DEVICE)
+        once = model[2].register_forward_pre_hook(
+            lambda layer, _: layer.weight.register_hook(lambda g: g * mask) and once.remove()
+        )
+        train(model, optimizer, rank, range(3))
+        mask &= random_mask(mask.shape)
+        train(model, optimizer, rank, [3])
+        before = model[2].weight.full_tensor()
+        train(model, optimizer, rank, [4, 5])
+        assert torch.equal(model[2].weight.full_tensor()[~mask], before[~mask])
 
     on_ranks(run, 4)
