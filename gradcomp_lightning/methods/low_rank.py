@@ -111,7 +111,7 @@ class Scales:
         """Return the scales along P and those along Q. Each has two rows: the scales, and their inverses."""
         places, sizes = self._places
         both = squared.new_empty(2, len(places), dtype=torch.float32)
-        torch.reciprocal(both[0].copy_(squared[places]).clamp_min_(_ROW_FLOOR).sqrt_(), out=both[1])
+        torch.reciprocal(both[0].copy_(squared.index_select(0, places)).clamp_min_(_ROW_FLOOR).sqrt_(), out=both[1])
         return both.split(sizes, 1)
 
 

@@ -120,7 +120,8 @@ def _lloyd_max(sample: Tensor, num_bins: int) -> Tensor:
     """Return the centres for each row of `sample`."""
     size = torch.searchsorted(sample, sample.new_full((len(sample), 1), torch.inf))
     # The best centres are as dense as the cube root of the data's density: a gap weighs its length to the power 2/3.
-    weights = _running_totals(sample.diff(prepend=sample[:, :1]).nan_to_num_(0, 0).pow_(2 / 3)).float()
+    gaps = sample.diff(prepend=sample[:, :1]).nan_to_num_(0, 0).clamp_min_(1e-18)  # That weighs nothing in fixed point.
+    weights = _running_totals(gaps.log_().mul_(2 / 3).exp_()).float()  # On a CPU, `pow` is several times slower.
     shares = (torch.arange(num_bins, device=sample.device) + 0.5) / num_bins
     centres = sample.gather(1, torch.searchsorted(weights, shares * weights[:, -1:]))
     sums = _running_totals(torch.nn.functional.pad(sample, (1, 0)).nan_to_num_(0, 0)).double().mul_(2.0**-32)

@@ -1,5 +1,6 @@
 """Randomness as a function of a seed on the device: no generator state and no host sync."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,13 @@ def _fold(z: Tensor, shift: int) -> Tensor:
 
 def _scramble(z: Tensor) -> Tensor:
     """Apply the output function of SplitMix64 (Steele et al. 2014), in place."""
+    if z.is_cpu:  # NumPy has unsigned words, which need no masks.
+        words = z.numpy().view(np.uint64)
+        for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
+            words ^= words >> shift
+            words *= multiplier
+        words ^= words >> 31
+        return z
     first, second = map(_signed, MULTIPLIERS)
     return _fold(_fold(_fold(z, 30).mul_(first), 27).mul_(second), 31)
 

@@ -54,11 +54,11 @@ def batches(layout: Layout, flat: Tensor, runs: Sequence[range]) -> list[Tensor]
     Leading axes of `flat` stay.
     """
     views = []
+    leading, leading_strides, start = tuple(flat.shape)[:-1], flat.stride()[:-1], flat.storage_offset()
     for run in runs:
         rows, columns = layout.shapes[run.start]
-        strides = (*flat.stride()[:-1], round_up(rows * columns, layout.align), columns, 1)
-        start = flat.storage_offset() + layout.offsets[run.start]
-        views.append(flat.as_strided((*flat.shape[:-1], len(run), rows, columns), strides, start))
+        strides = (*leading_strides, round_up(rows * columns, layout.align), columns, 1)
+        views.append(flat.as_strided((*leading, len(run), rows, columns), strides, start + layout.offsets[run.start]))
     return views
 
 

@@ -19,7 +19,7 @@ def sq_norm(values: Tensor) -> Tensor | float:
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Return each tensor's norm, in fp32. The tensors share a device."""
     if all(t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for t in tensors):
-        return torch.tensor([sq_norm(tensor) for tensor in tensors], dtype=torch.float32, device="cpu").sqrt_()
+        return torch.from_numpy(np.sqrt(np.array([sq_norm(tensor) for tensor in tensors], np.float32)))
     wide = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
     return torch.stack(torch._foreach_norm(list(tensors), dtype=wide)).float()
 

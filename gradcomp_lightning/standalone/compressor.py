@@ -164,6 +164,7 @@ class GradientCompressor:
         # Without a residual, only decoding tells one tensor's error from the others'.
         decodes = number >= 0 and any(len(group.names) > 1 and _unsent(group) is None for group in engine.compressed)
         transaction, tapes = Transaction(engine, wants_means=decodes, in_place=not decodes), []
+        transaction.gathers_status = bool(engine.live_rows.watched)  # No overflow gets this far.
         for group in engine.groups:
             transaction.submit({name: batch[name] for name in group.names})
             tapes.append(self._recorder.take())
