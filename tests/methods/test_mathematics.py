@@ -276,3 +276,10 @@ def test_the_residual_decays_by_its_momentum():
         torch.testing.assert_close(
             compressor.decompress(compressor.compress(normal(200, seed=step), "x")), x - residual
         )
+
+
+@pytest.mark.parametrize(
+    ("method", "tolerance"), [(Threshold(), 0.03), (LayerwiseAdaptive(0.2), 0), (BimodalQuant(5), 0), (RandomK(), 0)]
+)
+def test_a_method_knows_the_size_to_expect(method, tolerance):
+    assert method.expected_bytes((400, 500)) == pytest.approx(once(method, normal(400, 500))[1].nbytes, rel=tolerance)

@@ -145,14 +145,14 @@ def test_each_tensor_of_a_batch_has_its_own_draws_and_bins(spec, tile, monkeypat
 
 @pytest.mark.parametrize("spec", ["randomk", "natural", "bimodal"])
 def test_more_shapes_in_a_batch_take_no_more_arithmetic(spec):
-    def multiplications(count):
+    def additions(count):
         gradients = {str(index): torch.randn(300 + index, device=DEVICE) for index in range(count)}
         compressor = GradientCompressor(spec)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with mock.patch.object(torch, "add", wraps=torch.add) as add:
             compressor.decompress_all(compressor.compress_all(gradients))
-        return sum(event.name == "aten::mul_" for event in profile.events())
+        return add.call_count
 
-    assert 0 < multiplications(30) == multiplications(3)
+    assert 0 < additions(30) == additions(3)
 
 
 @pytest.mark.parametrize("large", [1, 4], ids=["the batch is a list", "the batch is dense"])
