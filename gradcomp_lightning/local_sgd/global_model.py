@@ -2,7 +2,8 @@
 
 A write replaces the global weights at once, on the rank that made it. The next sync tells the others, and if the ranks
 then hold different values they average them exactly. A write that recurs and is small, such as a clamp after each step,
-is a constraint. It travels as part of the pseudo-gradient, and only the last average is exact.
+is a constraint. It travels as part of the pseudo-gradient, which is then not lengthened, and only the last average is
+exact.
 """
 
 import dataclasses
@@ -36,7 +37,8 @@ class History:
     sent_decay: float = 1.0
     """The same for the pseudo-gradient in flight."""
     rates: float = 0.0
-    """The sum of its learning rates since its last sync started."""
+    """The sum of its learning rates since its last sync started. Steps under a constraint count for nothing, so that
+    the outer step does not trust them, and apply the constraint several times over."""
     recent_for: int = 0
     """For how many more steps another write would count as a constraint."""
     constrained: bool = False
@@ -149,10 +151,14 @@ class GlobalModel:
         local.copy_(value)
 
     def note(self, writes: Mapping[str, Change]) -> None:
-        """Keep writes for the next step to deal with."""
+        """Keep writes for the next step to deal with. One that recurs and only shrinks a tensor is weight decay."""
         for name, change in writes.items():
-            self.histories[name].write = max(self.histories[name].write, change.size)
-            self.note_decay(name, change.decay)
+            history = self.histories[name]
+            if change.decay < 1 and history.recent_for and self._counts_decay:
+                history.recent_for = max(history.recent_for, self._period)
+                self.note_decay(name, change.decay)
+            else:
+                history.write = max(history.write, change.size)
 
     def note_decay(self, name: str, factor: float) -> None:
         """An outer step must not lengthen it, whether the optimizer applies it or the loop."""

@@ -252,7 +252,8 @@ class Rounds(Averager):
         self.model.detector.start_sample_scan(names)
         self.model.apply_corrections(names, self._inner.copies)
         for name, rate in self._inner.learning_rates(optimizer).items():
-            self.model.histories[name].rates += rate
+            if not (history := self.model.histories[name]).constrained:
+                history.rates += rate
         for name, factor in self._inner.decay_factors(optimizer).items():
             self.model.note_decay(name, factor)
         for name in self._inner.orthogonalized(optimizer):

@@ -39,8 +39,6 @@ class Change(NamedTuple):
     size: Write
     decay: float = 1.0
     """The factor, if it has only shrunk all entries alike, as weight decay does."""
-    prunes: bool = False
-    """Whether it has set entries to zero."""
 
 
 class _Scan:
@@ -77,9 +75,7 @@ def _change(before: Tensor, after: Tensor) -> Change | None:
     if not distance <= _LARGE * norm:
         return Change(Write.LARGE)
     factor = 1 - distance / norm
-    if after.sub(before, alpha=factor).norm() <= _ROUNDING * norm:
-        return Change(Write.SMALL, decay=factor)
-    return Change(Write.SMALL, prunes=bool(before[after == 0].any()))
+    return Change(Write.SMALL, factor if after.sub(before, alpha=factor).norm() <= _ROUNDING * norm else 1.0)
 
 
 class WriteDetector:
@@ -96,6 +92,8 @@ class WriteDetector:
         self._views: dict[str, tuple[Tensor, Tensor]] = {}
         self._scan: _Scan | None = None
         self._sample_scans: list[_Scan] = []
+        self._updating: set[str] = set()
+        """The parameters whose update has begun. An optimizer may go on to call others."""
 
     def _take(self, names: Collection[str]) -> dict[str, Fingerprint]:
         all_words, samples = zip(*map(self._views_of, names), strict=True)
@@ -117,6 +115,7 @@ class WriteDetector:
 
     def accept(self, names: Collection[str]) -> None:
         """What these parameters hold now is no write."""
+        self._updating.difference_update(names)
         if self.fingerprints and names:
             self.fingerprints.update(self._take(names))
             self._versions.update({name: version_of(self._parameters[name]) for name in names})
@@ -151,18 +150,15 @@ class WriteDetector:
 
     def start_sample_scan(self, names: Collection[str]) -> None:
         """Before an update, which would hide it: look for a write through `.data` since the forward pass."""
+        names = [name for name in names if name not in self._updating]
+        self._updating.update(names)
         if self.fingerprints and names:
             before = {name: self.fingerprints[name].sample for name in names}
             self._sample_scans.append(_Scan(before, [self._views_of(name)[1].to(self._device) for name in names]))
 
     def finish_sample_scans(self) -> dict[str, Change]:
-        """The update has moved the weights since. So a small write is a part of it, unless it is a mask's."""
         scans, self._sample_scans = self._sample_scans, []
-        return {
-            name: change if change.size == Write.LARGE or change.prunes else change._replace(size=Write.ROUNDING)
-            for scan in scans
-            for name, change in scan.changes().items()
-        }
+        return {name: change for scan in scans for name, change in scan.changes().items()}
 
     def cancel_scan(self) -> None:
         self._scan = None

@@ -499,3 +499,42 @@ def test_a_clamp_inside_the_optimizers_step_holds_in_the_consolidated_and_the_fi
         return weights_of(ddp)
 
     assert_identical(*on_ranks(run))
+
+
+@pytest.mark.parametrize("before_update", [False, True])
+def test_an_l1_penalty_by_hand_shrinks_the_weights_as_under_plain_ddp(before_update):
+    def run(rank):
+        norms = []
+        for spec in (None, "slow-link"):
+            ddp, optimizer, sync = wrap(mlp(), spec, adam)
+            weight = ddp.module[2].weight.data
+
+            def shrink(*_, weight=weight):
+                weight.copy_(nn.functional.softshrink(weight, 1e-4))
+
+            (optimizer.register_step_pre_hook if before_update else optimizer.register_step_post_hook)(shrink)
+            train(ddp, optimizer, rank, range(48))
+            if sync:
+                sync.synchronize()
+            norms.append(weight.norm().item())
+        assert norms[1] == pytest.approx(norms[0], rel=0.05)
+
+    on_ranks(run)
+
+
+def test_an_optimizer_that_calls_others_is_not_taken_to_write():
+    class Both(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters := list(parameters), {})
+            self.step_each = [torch.optim.SGD(part, 0.05).step for part in (parameters[:3], parameters[3:])]
+
+        def step(self):
+            for step in self.step_each:
+                step()
+
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link", Both)
+        train(ddp, optimizer, rank, range(20))
+        assert not any(history.recent_for for history in sync.averager.model.histories.values())
+
+    on_ranks(run)
