@@ -71,9 +71,9 @@ def train(rank: int, run: Run, workload: Workload) -> Result:
             began, counted = time.perf_counter(), link.bytes_sent()
         workload.step(contender.model, next(batches), optimizers)
         contender.after_step()
-        if contender.sync is not None and step >= 2 * WINDOW and step % WINDOW == 0:  # As the warning sees it.
-            logged = contender.sync.metrics()
-            healths.append(logged.get("compression/health", logged.get("compression/drift", 0.0)))
+        # As the warning sees it: from the second window on. Each has been read long before the next one ends.
+        if contender.sync is not None and step > 2 * WINDOW and (step + 1 == steps or (step + 1) % WINDOW == 0):
+            healths.append(contender.sync.metrics().get("compression/health", 0.0))
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.zero_grad()
             schedule.step()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gradcomp_lightning.comm.outbox import Outbox
 from gradcomp_lightning.engine.device import wait_for
@@ -133,6 +134,14 @@ class Link:
     def all_to_all_async(self, rows: Tensor) -> Task[Tensor]:
         """Send row i of these bytes to rank i, and return the rows that were sent to us."""
         return (yield from self._send(rows))
+
+    def mean_in_two_hops(self, tensor: Tensor) -> Task[Tensor]:
+        """The mean of a small tensor. Unlike a ring's, its hops share the outbox's batches, and hold none up."""
+        shards = pad(tensor.flatten(), (0, -tensor.numel() % self.size)).view(self.size, -1)
+        received = yield from self.all_to_all_async(shards.view(torch.uint8))
+        mean = received.flatten().clone().view(tensor.dtype).view(self.size, -1).mean(0, keepdim=True)
+        means = yield from self.all_gather_async(mean.view(torch.uint8))
+        return means.flatten().clone().view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
     def _send(self, rows: Tensor) -> Task[Tensor]:
         self._count((self.size - 1) * rows[0].nbytes)

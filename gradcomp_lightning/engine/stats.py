@@ -48,9 +48,8 @@ class LayerStats:
         dense_bytes: The size of its gradient, or under FSDP2 of this rank's shard of it.
         bytes: The size of its payload, per step. Under local steps, a payload is spread over the steps of a round.
         ratio: `dense_bytes` over `bytes`.
-        health: Its own `compression/health`, where above 1 is a bad sign. Under local steps it is its
-            `compression/drift`, which has no such limit. None if it was not measured, as for vectors and in the first
-            48 steps.
+        health: Its own `compression/health`, where above 1 is a bad sign. None if it was not measured, as for
+            vectors and in about the first 50 steps.
 
     Example:
         >>> import torch

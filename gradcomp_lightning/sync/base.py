@@ -27,7 +27,8 @@ from gradcomp_lightning.sync.every_step import GradientAverager
 from gradcomp_lightning.sync.momentum import cap_momentum
 from gradcomp_lightning.sync.shared_state import note_shared_kinds
 from gradcomp_lightning.torch_compat import local_shard, transient
-from gradcomp_lightning.tuning.health import Health, LocalDrift
+from gradcomp_lightning.tuning.auto import opening_config
+from gradcomp_lightning.tuning.health import KEY, Health, LocalStepsHealth
 from gradcomp_lightning.tuning.report import Summary, announce_start, layer_stats
 
 
@@ -83,7 +84,7 @@ class Sync:
         """Whether a state has been loaded that the ranks have yet to compare."""
         self.removed = False
         """Whether `remove` has been called."""
-        self._start_averager(config)
+        self._start_averager(opening_config(config, link.device))
         self._start_health()
         everything = parameters | dict(uncompressed) if uncompressed else parameters
         self.drift = DriftCheck(everything, link)
@@ -149,7 +150,7 @@ class Sync:
     def metrics(self) -> dict[str, float]:
         """Return the `compression/*` keys for a logger, over the steps since the last call. A GPU is waited for."""
         values, health = self.meter.metrics(), self._health.value()
-        return values | {self._health.key: health} if values and health is not None else values
+        return values | {KEY: health} if values and health is not None else values
 
     @property
     def is_consolidated(self) -> bool:
@@ -159,6 +160,7 @@ class Sync:
     def synchronize(self) -> None:
         """With local steps, end the round now, so that all ranks hold one model. Every rank must call it."""
         if not self.removed:
+            self._health.settle()
             self.averager.synchronize()
 
     def consolidate(self) -> None:
@@ -226,7 +228,7 @@ class Sync:
             )
             announce(f"auto keeps its choice from the checkpoint: {describe(chosen)!r}.", self.link.rank)
         else:
-            self._switch(self._requested)
+            self._switch(opening_config(self._requested, self.link.device))
         if note := self.averager.load_state_dict(state):
             announce(note, self.link.rank)
         self._rank_state.load_state_dict(state.get("own", {}) if self.config.local_steps > 1 else {})
@@ -272,12 +274,7 @@ class Sync:
 
     def _start_health(self) -> None:
         averager = self.averager
-        self._health: Health = averager.health if isinstance(averager, GradientAverager) else LocalDrift(averager)
-
-    def _count_step(self) -> None:
-        self.meter.steps += 1
-        if isinstance(self._health, LocalDrift):
-            self._health.after_step()
+        self._health: Health = LocalStepsHealth(averager) if isinstance(averager, LocalSGD) else averager.health
 
     def _switch(self, config: CompressionConfig) -> None:
         if config is not self.config and config != self.config:
@@ -315,12 +312,14 @@ class Sync:
 
     def _end_pass(self, joined: bool = False) -> None:
         self.meter.add(dense_bytes=self._dense_bytes)
-        self._count_step()
+        self.meter.steps += 1
+        self._health.after_pass()
         self.drift.after_pass(self.averager, joined)
         self._in_pass = False
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        self.averager.before_update(optimizer)
+        with self._health.preparing_update(optimizer):
+            self.averager.before_update(optimizer)
         self.drift.before_update()
 
     def _after_update(self, optimizer: Optimizer) -> None:

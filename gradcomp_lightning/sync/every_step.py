@@ -22,7 +22,7 @@ from gradcomp_lightning.optimizer_hooks import parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
 from gradcomp_lightning.sync.hook_zeros import HookZeros
 from gradcomp_lightning.torch_compat import backward_id, is_dtensor, local_shard, version_of
-from gradcomp_lightning.tuning.health import LostDescent
+from gradcomp_lightning.tuning.health import EveryStepHealth
 
 # In a tensor's report, above the bits of the masks: whether its hooks have zeroed further entries, and any new need.
 _MASK_GREW, _NEED_SHIFT = 1 << REPORT_BITS, REPORT_BITS + 1
@@ -62,7 +62,7 @@ class GradientAverager(Averager):
         self._hook_zeros = HookZeros(link.device)
         self.engine = self._new_engine()
         self._follow_engine({})
-        self.health = LostDescent(self)
+        self.health = EveryStepHealth(self)
 
     @property
     def engines(self) -> list[Engine]:

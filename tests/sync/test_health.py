@@ -1,10 +1,9 @@
-"""The signals of harm: their formulas, what must not move them, and the warning."""
+"""The signal of harm: its formulas, what must not move it, and the warning."""
 
 import re
 
 import pytest
 import torch
-from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 
@@ -83,6 +82,9 @@ def test_lost_descent_follows_its_formula(hardship):
         ("default", None),
         (HARMFUL, "Raise randomk's k"),
         ("topk:k=0.002,error_feedback=false;4.*=none", "Remove error_feedback=false"),
+        ("slow-link:sync_delay=1", None),
+        ("randomk:k=0.005,local_steps=6,sync_delay=1", "Lower local_steps"),
+        ("none:local_steps=4,sync_delay=1,outer_momentum=0.9", "Remove outer_lr and outer_momentum"),
     ],
 )
 def test_a_harmful_config_is_warned_of_once(spec, remedy, caplog):
@@ -125,22 +127,68 @@ def test_the_matrices_of_a_large_model_take_turns(monkeypatch):
     on_ranks(run)
 
 
-def test_the_drift_of_local_steps_follows_its_formula():
+def test_gradients_that_turn_back_count_only_where_the_momentum_is_lowered():
+    def given(step, rank):
+        swing = gradients_at(0, 7, SHAPES)
+        return [
+            noise + (-1) ** step * part for noise, part in zip(gradients_at(step, rank, SHAPES), swing, strict=True)
+        ]
+
+    def run(rank):
+        values = []
+        for spec in ("topk:k=0.05", "quantization"):
+            ddp, optimizer, sync = wrap(Probe(SHAPES), spec, adam)
+            for step in range(WINDOW + 1):
+                optimizer.zero_grad()
+                ddp(given(step, rank)).backward()
+                optimizer.step()
+            values.append(healths(sync)["weights.0"])
+        own = torch.stack([given(step, rank)[0] for step in range(WINDOW)])
+        assert values[0] == pytest.approx(float(-(own[1:] * own[:-1]).sum() / own.square().sum() / 0.1), rel=1e-3)
+        assert values[1] < 0.1
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_the_health_of_local_steps_follows_its_formula(ranks):
     def run(rank):
         model = Probe(SHAPES)
-        nn.init.ones_(model.weights[0])
-        spec = "none:local_steps=200,outer_flatten=false"  # No round ends, so the global weights stay at 1.
-        ddp, optimizer, sync = wrap(model, spec, lambda parameters: torch.optim.SGD(parameters, 0.02))
-        for _ in range(WINDOW):
+        ddp, optimizer, sync = wrap(model, "topk:k=0.05,local_steps=8,sync_delay=1,take_over_momentum=false", adam)
+        # The gradients do not depend on the weights, so each rank's updates are those of an optimizer on its own.
+        alone = torch.zeros(ranks, *SHAPES[0], device=DEVICE)
+        reference, total = adam([alone]), 0
+        for step in range(WINDOW + 5):
+            assert healths(sync) == {}
+            if step == WINDOW:
+                descent = -model.weights[0].detach().flatten()
             optimizer.zero_grad()
-            ddp([torch.ones(shape, device=DEVICE) for shape in SHAPES]).backward()
+            ddp(gradients_at(step, rank, SHAPES)).backward()
             optimizer.step()
-        sync.synchronize()
-        assert sync.metrics()["compression/drift"] == pytest.approx(sum(healths(sync).values()) / 2)
-        return healths(sync)["weights.0"]
+            if step < WINDOW:
+                alone.grad = torch.stack([gradients_at(step, other, SHAPES)[0] for other in range(ranks)])
+                total += alone.grad.sum(0).flatten()
+                reference.step()
+        ours, best = (torch.cosine_similarity(total, each, 0) for each in (descent, -alone.mean(0).flatten()))
+        layers = healths(sync)
+        assert layers["weights.0"] == pytest.approx(float(3 * (1 - ours / best)), rel=0.02)
+        assert sync.metrics()["compression/health"] == pytest.approx(sum(layers.values()) / 2)
 
-    distances = 0.02 * torch.tensor([0.0, 7, 14, 21, 28, 35, 42, 47])
-    assert on_ranks(run) == pytest.approx([float(distances.square().mean().sqrt()) / 0.4] * 2, rel=1e-4)
+    on_ranks(run, ranks)
+
+
+def test_a_write_or_an_early_end_of_a_round_is_not_taken_for_harm(caplog):
+    def run(rank):
+        ddp, optimizer, sync = wrap(mlp(), "slow-link:sync_delay=1", adam)
+        for first in range(0, 3 * WINDOW, WINDOW + 1):
+            train(ddp, optimizer, rank, range(first, first + WINDOW + 1))
+            sync.synchronize()  # The first of these meets a measurement that is on the link.
+            assert len(healths(sync)) == 3
+            ddp.module[2].reset_parameters()
+        assert sync.metrics()["compression/health"] < 1
+        assert "harming" not in caplog.text
+
+    on_ranks(run)
 
 
 def test_a_sharded_model_is_measured_too():
@@ -149,23 +197,22 @@ def test_a_sharded_model_is_measured_too():
         for spec in (HARMFUL, "slow-link"):
             model = fully_shard(mlp().to(DEVICE), mesh=hybrid_mesh(DEVICE.type, ranks_per_machine=2))
             sync = register_compression(model, spec, optimizer := adam(model.parameters()))
-            train(model, optimizer, rank, range(WINDOW + 1))
+            train(model, optimizer, rank, range(WINDOW + 5))
             values.append(healths(sync)["2.weight"])
         return values
 
     assert all(0 < mild < 1 < harmful for harmful, mild in on_ranks(run, 4))
 
 
-def test_offload_does_not_change_the_drift():
+def test_offload_does_not_change_the_health():
     def run(rank):
         layers = []
         for spec in ("slow-link", "slow-link:offload=true"):
             ddp, optimizer, sync = wrap(mlp(), spec, adam)
-            train(ddp, optimizer, rank, range(WINDOW))
+            train(ddp, optimizer, rank, range(WINDOW + 5))
             layers.append(healths(sync))
         assert len(layers[0]) == 3
-        # On a GPU, the host may see the global weights of the round before.
-        assert layers[1] == pytest.approx(layers[0], rel=1e-6 if DEVICE.type == "cpu" else 0.3)
+        assert layers[1] == pytest.approx(layers[0], rel=1e-6)
 
     on_ranks(run)
 
@@ -185,7 +232,7 @@ def test_measuring_a_window_reads_no_value_on_the_host(spec):
         ddp, optimizer, sync = wrap(mlp(), spec, adam)
         train(ddp, optimizer, rank, range(1))
         gradients = {name: parameter.grad for name, parameter in ddp.module.named_parameters()}
-        signal = (health.LostDescent if spec == "signsgd" else health.LocalDrift)(sync.averager)
+        signal = (health.EveryStepHealth if spec == "signsgd" else health.LocalStepsHealth)(sync.averager)
         with Reads() as reads:
             for _ in range(WINDOW + 1):
                 if spec == "signsgd":
@@ -193,7 +240,10 @@ def test_measuring_a_window_reads_no_value_on_the_host(spec):
                     signal.see_own(gradients)
                     signal.see_means(gradients, torch.ones((), device=DEVICE))
                 else:
-                    signal.after_step()
+                    signal.after_pass()
+                    with signal.preparing_update(optimizer):
+                        pass
+            signal.settle()
         assert reads.seen == []
         with reads:
             signal.value()
