@@ -4,12 +4,15 @@ Ranks that reach any such call at the same step meet through the store, and cons
 rank that waits in vain goes on with what it has, so no collective is ever entered alone.
 """
 
+import atexit
 import functools
 import inspect
 import math
+import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,6 +66,8 @@ class Meetings:
     def renew(self) -> None:
         """Every rank calls this when it has set up a model, whose steps count from zero."""
         begin_run()
+        if self._point is None:
+            atexit.register(_at_exit, weakref.ref(self), os.getpid())
         self._point = MeetingPoint("consolidate")
         self._loading_point = MeetingPoint("load")
 
@@ -262,6 +267,11 @@ class Meetings:
     def _leave(self) -> None:
         assert self._point is not None
         self._point.leave()
+
+
+def _at_exit(reference: "weakref.ref[Meetings]", process_id: int) -> None:
+    if (meetings := reference()) is not None and os.getpid() == process_id:  # A forked child is no rank.
+        meetings.exit()
 
 
 def _is_overwritten(sync: Any) -> bool:
