@@ -25,11 +25,12 @@ test-main: install
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not slow" $(addprefix --deselect=,$(ELASTIC_TESTS))
 
 test-slow: export CUDA_VISIBLE_DEVICES =
-test-slow: install
-	$(BIN)/python -m pytest -q -n 2 -m slow
+test-slow: install .venv-elastic/installed
+	$(BIN)/python -m pytest -q -n 2 -m slow --deselect=tests/elastic
+	.venv-elastic/bin/python -m pytest -q -p no:cacheprovider -m slow tests/elastic
 
 test-elastic: .venv-elastic/installed
-	.venv-elastic/bin/python -m pytest -q -p no:cacheprovider $(ELASTIC_TESTS)
+	.venv-elastic/bin/python -m pytest -q -p no:cacheprovider -m "not slow" $(ELASTIC_TESTS)
 
 # The floors are resolved on their own, so that the test tools, which have none, stay recent.
 test-oldest: install
@@ -70,5 +71,5 @@ install: .venv/installed
 .venv-elastic/installed: .venv/installed
 	$(OLDEST_VENV) .venv-elastic
 	$(UV) pip install --python .venv-elastic -c requirements-dev.txt -e '.[elastic,lightning,transformers]' \
-		cloudpickle hypothesis pytest pytest-timeout pytest-xdist scikit-learn
+		cloudpickle hypothesis pytest pytest-timeout pytest-xdist schedulefree scikit-learn
 	touch $@

@@ -14,9 +14,16 @@ from benchmarks.run import Launcher, Result, Run
 from benchmarks.suite import table
 from gradcomp_lightning.cli.trial.verdict import SHORTER, step_ratio
 from gradcomp_lightning.config import resolve_config
+from gradcomp_lightning.local_sgd.inner import normalizes_updates
 from gradcomp_lightning.tuning.cost_model import AUTO_CHOICES, Cost, Job, best_preset, codec_seconds, step_seconds
 
 CONFIGS = [name for name in AUTO_CHOICES if name != "none"]
+
+
+def takes_local_steps(recipe: str) -> bool:
+    """Whether "auto" considers them with this recipe's optimizers."""
+    workload = RECIPES[recipe].workload()
+    return all(map(normalizes_updates, workload.optimizers(workload.model(), workload.lr)))
 
 
 def compare(dense: Result, results: dict[str, Result], ratios: dict[str, float], megabits: float) -> tuple[str, dict]:
@@ -50,6 +57,8 @@ def main() -> None:
             ratios = {name: step_ratio(each["loss"], dense["loss"], shorter["loss"]) for name, each in results.items()}
             steps.append([recipe, *(f"{ratio:.2f}" for ratio in ratios.values())])
             choices.append([recipe])
+            if not takes_local_steps(recipe):
+                results = {"default": results["default"]}
             for megabits in options.megabits:
                 choice, times = compare(shorter, results, ratios, megabits)
                 against = times[choice] / times["none"], times[choice] / min(times.values())

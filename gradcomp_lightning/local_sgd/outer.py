@@ -118,7 +118,7 @@ class OuterOptimizer:
 
         Args:
             pseudo_grads: What the inner optimizer has subtracted from the weights. They must stay unchanged.
-            rates: For each, the sum of the inner learning rates in this round.
+            rates: For each, the sum of the inner learning rates in this round. It is 0 for a weight under a constraint.
             state: What `init_state` returned. Only the kinds in `rank_state` may change.
 
         Returns:

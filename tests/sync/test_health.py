@@ -83,7 +83,7 @@ def test_lost_descent_follows_its_formula(hardship):
         (HARMFUL, "Raise randomk's k"),
         ("topk:k=0.002,error_feedback=false;4.*=none", "Remove error_feedback=false"),
         ("slow-link:sync_delay=1", None),
-        ("randomk:k=0.005,local_steps=6,sync_delay=1", "Lower local_steps"),
+        ("randomk:k=0.005,local_steps=6,sync_delay=1,outer_flatten=false", "Lower local_steps"),
         ("none:local_steps=4,sync_delay=1,outer_momentum=0.9", "Remove outer_lr and outer_momentum"),
     ],
 )
