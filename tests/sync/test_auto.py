@@ -86,6 +86,31 @@ def test_auto_offloads_on_all_ranks_if_one_lacks_room(full_ranks):
     assert on_ranks(run) == [(True, bool(full_ranks))] * 2
 
 
+@pytest.mark.parametrize(
+    ("full_ranks", "build", "timed", "choice"),
+    [
+        ([], torch.optim.Adam, 6, "very-slow-link"),
+        ([1], torch.optim.Adam, 0, "very-slow-link:offload=true"),
+        ([1], torch.optim.SGD, 0, "none"),
+    ],
+)
+def test_on_a_gpu_auto_holds_no_residual_until_it_has_seen_room_for_one(full_ranks, build, timed, choice):
+    def run(rank):
+        card = {"_has_own_memory": lambda _: True, "lacks_room": lambda *_: rank in full_ranks}
+        with link_of(1e-4), mock.patch.multiple(auto, **card):
+            ddp, optimizer, sync = wrap(mlp(), "auto", build)
+            sync.load_state_dict(sync.state_dict())
+            has_residual = []
+            for step in range(8):
+                has_residual.append(bool(sync.averager.engine.residuals))
+                train(ddp, optimizer, rank, [step])
+        assert has_residual == [False] * (8 - timed) + [True] * timed
+        assert sync.config == resolve_config(choice)
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
+
+
 def test_a_single_rank_chooses_no_compression_whatever_the_outer_step():
     def run(rank):
         ddp, optimizer, sync = wrap(mlp(), "auto:outer_lr=1.5")
