@@ -55,6 +55,7 @@ class GradientAverager(Averager):
         self._reports: HostCopy | None = None
         self._gradients: dict[str, Tensor] = {}
         self._backward = -1
+        self._saw_forward = False
         self._versions: dict[str, int] = {}
         """Those of the gradients that an optimizer is applying. They show for free whether it writes to them."""
         self.leaf_of: Callable[[str], Tensor] = parameters.__getitem__
@@ -103,6 +104,7 @@ class GradientAverager(Averager):
                 self._seen_needs[name] = needs[parameter]
 
     def before_forward(self) -> None:
+        self._saw_forward = True
         names = self.engine.compressed_names
         hooks = {name: self._hook_zeros.watch(name, self.leaf_of(name), self.before_backward) for name in names}
         self._masks.before_forward({name: local_shard(p).detach() for name, p in self.parameters.items()}, hooks)
@@ -131,6 +133,8 @@ class GradientAverager(Averager):
 
     def begin(self, scale: Tensor | None, uneven: bool = False) -> None:
         """`scale` is the loss scale. `uneven`: some ranks may have run out of inputs under `join()`."""
+        if uneven and not self._saw_forward:  # This rank had joined before "auto" chose, or had no inputs at all.
+            self.before_forward()
         self.before_backward()
         if uneven and self.engine.compressed:
             self._applied.follow(self._least)

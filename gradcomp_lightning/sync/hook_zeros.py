@@ -78,7 +78,7 @@ class HookZeros:
 
     def report(self) -> dict[str, Tensor | bool]:
         """Whether each watched tensor's hooks have zeroed further entries since the last call."""
-        report = {name: watch.grew for name, watch in self._watches.items() if watch.grew is not False}
+        report: dict[str, Tensor | bool] = {n: w.grew for n, w in self._watches.items() if w.grew is not False}
         for name in report:
             self._watches[name].grew = False
         return report
