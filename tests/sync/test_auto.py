@@ -111,6 +111,18 @@ def test_on_a_gpu_auto_holds_no_residual_until_it_has_seen_room_for_one(full_ran
     assert_identical(*on_ranks(run))
 
 
+def test_auto_starts_local_steps_after_a_rank_has_run_out_of_inputs():
+    def run(rank):
+        ddp, optimizer, sync = wrap(torch.nn.Sequential(torch.nn.BatchNorm1d(32), mlp()), "auto", torch.optim.Adam)
+        with link_of(1e-4), ddp.join():
+            train(ddp, optimizer, rank, range(24 if rank else 6))
+        sync.synchronize()
+        assert (sync.config.local_steps, sync.drift.repairs) == (6, 0)
+        return weights_of(ddp)
+
+    assert_identical(*on_ranks(run))
+
+
 def test_a_single_rank_chooses_no_compression_whatever_the_outer_step():
     def run(rank):
         ddp, optimizer, sync = wrap(mlp(), "auto:outer_lr=1.5")
