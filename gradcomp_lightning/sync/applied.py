@@ -26,7 +26,7 @@ from gradcomp_lightning.ops import Shape, primitives
 CHEAP_COPY_BYTES = 2**26
 # A larger one gets a copy for each parameter that is cleared twice, and in more than this share of the passes.
 _OFTEN = 0.01
-# A pass is an outlier if its norm is over this many times the usual one. The first is compared with the second.
+# A pass is an outlier if its norm is over this many times the usual one, or, if it is unchecked, the next.
 _OUTLIER = 10
 # The latest pass has this weight in the usual squared norm, in which an outlier counts as so many times the usual norm.
 # So a lasting rise soon becomes usual, but not a corrupt batch in every ten.
@@ -53,10 +53,10 @@ class _Account:
     """A copy of `state` from before the gradient that is pending. Empty if none is kept."""
     pending: float | None = None
     """The norm of the gradient that was delivered and is not yet applied."""
-    first_norm: float | None = None
-    """The norm of the first gradient, until there is a second."""
+    unchecked: float | None = None
+    """The norm of the last gradient, if that was the first or no optimizer showed what became of it."""
     usual_norm: float = 0.0
-    """The root mean square of the recent gradients' norms."""
+    """The root mean square of the recent gradients' norms. It leaves out the first, which may be an outlier."""
     most_weight: float = 1.0
     """The most that the pending pass may count. It is below 1 for an outlier."""
     kept: float = 1.0
@@ -73,15 +73,16 @@ class _Account:
     @property
     def screens_next(self) -> bool:
         """A rank's own gradient is no judge of shared state."""
-        return self.first_norm is not None and not self.shared and bool(self.sums)
+        return self.unchecked is not None and not self.shared and bool(self.sums)
+
+    @property
+    def expected_norm(self) -> float:
+        return self.usual_norm or self.unchecked or 0.0
 
     def note_norm(self, norm: float) -> None:
-        if not self.usual_norm:
-            self.first_norm = self.usual_norm = norm
-        elif self.first_norm is not None:  # Nothing came before it, so it may have been an outlier.
-            self.first_norm, self.usual_norm = None, norm
-        else:
-            self.usual_norm = math.sqrt((1 - _NEWEST) * self.usual_norm**2 + _NEWEST * norm**2)
+        if self.expected_norm:
+            self.usual_norm = math.sqrt((1 - _NEWEST) * (self.usual_norm or norm) ** 2 + _NEWEST * norm**2)
+        self.unchecked = None if self.usual_norm else norm
 
     def count_pass(self, weight: float) -> None:
         """Keep that much of the pending pass. Without a copy, the residual from before it shrinks too."""
@@ -157,13 +158,13 @@ class AppliedGradients:
                 account.count_pass(weight)
 
     def screen(self, gradients: Mapping[str, Tensor], scale: Tensor | None) -> None:
-        """See this rank's new gradients. A parameter's second is the only evidence on whether its first was usual."""
+        """See this rank's new gradients. They are the only evidence on the last ones that are unchecked."""
         accounts = {name: self._accounts[name] for name in gradients if name in self._accounts}
         accounts = {name: account for name, account in accounts.items() if account.screens_next}
         if accounts:
             norms = _unscaled_norms([gradients[name] for name in accounts], scale)
             for account, norm in zip(accounts.values(), norms, strict=True):
-                torch._foreach_mul_(account.sums, ~((norm > 0) & (_OUTLIER * norm < account.first_norm)))
+                torch._foreach_mul_(account.sums, ~((norm > 0) & (_OUTLIER * norm < account.unchecked)))
 
     def after_pass(self, gradients: Mapping[str, Tensor], transaction: Transaction, joined: bool) -> None:
         self._joined = joined
@@ -217,8 +218,8 @@ class AppliedGradients:
     def _judge_size(self, norms: Mapping[str, float]) -> None:
         """The tensors are judged together, since one alone may well jump, as behind a gate that starts at zero."""
         passing = [(self._accounts[name], norm) for name, norm in norms.items() if 0 < norm < math.inf]
-        size = math.hypot(*(norm for account, norm in passing if account.usual_norm))
-        bound = _OUTLIER * math.hypot(*(account.usual_norm for account, _ in passing))
+        size = math.hypot(*(norm for account, norm in passing if account.expected_norm))
+        bound = _OUTLIER * math.hypot(*(account.expected_norm for account, _ in passing))
         share = bound / size if size > bound else 1.0
         for account, norm in passing:
             account.most_weight = share**2
@@ -242,6 +243,7 @@ class AppliedGradients:
             if account.ever_applied or (account.shared and name in self.named and self._passes <= _PATIENCE):
                 gradients[name] = self._gradient_of(name)
             else:  # The user may well apply it in some other way.
+                account.unchecked = account.pending
                 account.count_pass(1.0)
         kept = {name: gradient for name, gradient in gradients.items() if gradient is not None}
         norms = dict(zip(kept, primitives.norms(list(kept.values())).tolist(), strict=True))
@@ -258,7 +260,7 @@ class AppliedGradients:
                 stored = [tensor for kind, tensor in own_state(entry).items() if kind != "live_rows"]
                 replace(account, state=stored).count_pass(0.0)
             history = account.usual_share, account.times_cleared + waiting, account.ever_applied, bool(account.saved)
-            values = [self._passes, account.first_norm or 0, *history]
+            values = [self._passes, account.unchecked or 0, *history]
             entry["applied"] = torch.tensor(values, dtype=torch.float64, device="cpu")
             entry["usual_norm"] = torch.tensor(account.usual_norm, dtype=torch.float64, device="cpu")
 
@@ -266,9 +268,9 @@ class AppliedGradients:
         """Call it on a new instance, once the engine's state is loaded."""
         for name, account in self._accounts.items():
             if (history := tensors.get(name, {}).get("applied")) is not None:
-                passes, first_norm, account.usual_share, cleared, applied, copied = history.tolist()
+                passes, unchecked, account.usual_share, cleared, applied, copied = history.tolist()
                 self._passes, account.times_cleared, account.ever_applied = int(passes), int(cleared), bool(applied)
-                account.first_norm, account.usual_norm = first_norm or None, float(tensors[name].get("usual_norm", 0))
+                account.unchecked, account.usual_norm = unchecked or None, float(tensors[name].get("usual_norm", 0))
                 account.saved = [view.clone() for view in account.state] if copied else []
 
 

@@ -249,6 +249,16 @@ def test_updates_made_by_hand_keep_their_error_feedback(named):
     on_ranks(run)
 
 
+def test_a_large_pass_that_is_discarded_between_all_updates_by_hand_stays_away():
+    def run(rank):
+        ddp, _, _ = probe("default", named=False)
+        for step in range(24):
+            ddp.zero_grad()
+            assert backward(ddp, step, rank, 100 if step % 2 else 1) < 400 or step % 2
+
+    on_ranks(run)
+
+
 @pytest.mark.parametrize("loop", ["not named", "master weights", "skips inside a wrapper"])
 def test_a_spike_stays_away_where_we_are_not_told_of_the_optimizer(loop):
     class Skipping(Wrapper):
