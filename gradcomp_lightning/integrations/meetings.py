@@ -4,15 +4,14 @@ Ranks that reach any such call at the same step meet through the store, and cons
 rank that waits in vain goes on with what it has, so no collective is ever entered alone.
 """
 
-import atexit
 import functools
 import inspect
 import math
 import os
 import sys
+import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,8 +65,6 @@ class Meetings:
     def renew(self) -> None:
         """Every rank calls this when it has set up a model, whose steps count from zero."""
         begin_run()
-        if self._point is None:
-            atexit.register(_at_exit, weakref.ref(self), os.getpid())
         self._point = MeetingPoint("consolidate")
         self._loading_point = MeetingPoint("load")
 
@@ -114,9 +111,8 @@ class Meetings:
         asking, progresses, overwritten, saved = zip(*(arrival.note for arrival in arrivals), strict=True)
         if any(each != progress for each in progresses):  # Some ranks alone have loaded a state.
             return []
-        if _STATE_DICT in places and any(
-            saved
-        ):  # That state dict may be for the checkpoint of which a rank has its part.
+        # That state dict may be for the checkpoint of which a rank has its part.
+        if _STATE_DICT in places and any(saved):
             return places
         if set(places) == {_END}:
             for sync in syncs:
@@ -138,7 +134,8 @@ class Meetings:
         assert self._point is not None
         if line.missed_at is not None and self._point.all_gave_up(line.missed_at, place):  # They came, but late.
             line.missed_at, line.shared = None, True
-        patience = _LONG_PATIENCE if expected or line.shared else _SHORT_PATIENCE
+        # Scripts often take a state dict on a condition of the rank's own, such as its best loss so far.
+        patience = _LONG_PATIENCE if expected or (line.shared and place != _STATE_DICT) else _SHORT_PATIENCE
         if line.missed_at is not None:
             patience = min(patience, _RETRY_SHARE * (time.monotonic() - line.missed_time))
         places = self._meet(place, patience, asks, grace)
@@ -204,10 +201,13 @@ class Meetings:
     def watch_exports(self, remedy: str) -> None:
         """Meet in the models' own `state_dict()` too. Call it in each step, since "auto" starts local steps late."""
         for sync in self._syncs:
-            sync.averager.before_exports(functools.partial(self._before_state_dict, remedy))
+            sync.averager.before_exports(functools.partial(self._before_state_dict, remedy, _this_thread()))
 
-    def _before_state_dict(self, remedy: str) -> None:
-        if self._busy or self._consolidated or self._was_saved:
+    def _before_state_dict(self, remedy: str, trainer: tuple[int, int]) -> None:
+        """Only the thread that trains may start collectives, and an update would outdate what they give."""
+        if _this_thread() != trainer or self._busy or self._consolidated or self._was_saved:
+            return
+        if any(sync.averager.awaits_update for sync in self._syncs):
             return
         line, step = self._line(), self._step
         gap = _EXPORT_ROUNDS * sum(sync.config.local_steps for sync in self._syncs)
@@ -269,9 +269,8 @@ class Meetings:
         self._point.leave()
 
 
-def _at_exit(reference: "weakref.ref[Meetings]", process_id: int) -> None:
-    if (meetings := reference()) is not None and os.getpid() == process_id:  # A forked child is no rank.
-        meetings.exit()
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
 
 
 def _is_overwritten(sync: Any) -> bool:

@@ -129,6 +129,8 @@ class Rounds(Averager):
                 self._phases.append((index + 1) * period // len(runs) % period)
         self._fragment_of = {name: fragment for fragment in self.fragments for name in fragment.names}
         self._steps = 0
+        self.awaits_update = False
+        """Whether no optimizer has stepped since the last backward pass."""
 
     def _exchange_for(self, names: Iterable[str]) -> Exchange:
         return exchange_over(self.link, self.config, sum(self.model.weights[name].nbytes for name in names))
@@ -198,6 +200,7 @@ class Rounds(Averager):
             self._serve_loop_without_optimizer()
         self._send_batch()
         self._steps += 1
+        self.awaits_update = True
         if self._steps % self.config.local_steps == 0 and self._probe.updates:
             self._probe.credit = 0
 
@@ -264,6 +267,7 @@ class Rounds(Averager):
                 self._damper.before_update(optimizer, self.local_step)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self.awaits_update = False
         self._damper.after_update(optimizer)
         if self.local_step > 0:
             self._probe.after_update(optimizer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -96,6 +97,38 @@ def test_a_state_dict_in_every_step_meets_once_and_changes_no_training():
         return len(waited), copy_of(model.module[3].state_dict())["weight"]
 
     assert_identical(on_launched_ranks(run), [(1, stopped_after(9)["3.weight"])] * 2)
+
+
+@pytest.mark.usefixtures("patient")
+@pytest.mark.parametrize("taken", ["in a thread", "before the update"])
+def test_a_state_dict_meets_nobody_where_that_is_unsafe(taken):
+    def run(rank):
+        accelerator, model, optimizer = accelerated(8)
+        if taken == "before the update":
+            optimizer.optimizer.register_step_pre_hook(lambda *_: model.state_dict() and None)
+        with patiences() as waited:
+            accelerate_steps(accelerator, model, optimizer, [8])
+            if taken == "in a thread":
+                ThreadPoolExecutor().submit(model.state_dict).result()
+        accelerator.wait_for_everyone()
+        return len(waited), copy_of(model.module.state_dict())
+
+    assert_identical(on_launched_ranks(run), [(0, stopped_after(9))] * 2)
+
+
+def test_a_state_dict_that_all_ranks_took_once_is_not_waited_for_at_length(monkeypatch):
+    monkeypatch.setattr(meetings, "_EXPORT_ROUNDS", 0)
+    monkeypatch.setattr(meetings, "_SHORT_PATIENCE", 50)
+
+    def run(rank):
+        accelerator, model, optimizer = accelerated(8)
+        with patiences() as waited:
+            for step in (8, 9):
+                accelerate_steps(accelerator, model, optimizer, [step])
+                model.state_dict()
+        return waited
+
+    assert on_launched_ranks(run) == [[50, 50]] * 2
 
 
 @pytest.mark.usefixtures("patient")

@@ -1,7 +1,5 @@
 """Under local steps, what Lightning validates, what it saves and what it ends on are one model."""
 
-from unittest import mock
-
 import lightning
 import pytest
 import torch
@@ -11,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from gradcomp_lightning import CompressedDDPStrategy, CompressedFabricStrategy
-from gradcomp_lightning.integrations import meetings
 from tests.integrations.endings import SPEC, copy_of, held_by, layers, stopped_after
 from tests.integrations.lightning_model import Launched, trainer_on_ranks
 from tests.integrations.loops import adamw
@@ -197,20 +194,6 @@ def test_fabric_saves_on_one_rank_while_the_other_waits_in_a_barrier(tmp_path):
 
     on_ranks(run)
     assert_identical(copy_of(torch.load(tmp_path / "model")["model"]), stopped_after(10))
-
-
-def test_fabric_serves_a_state_dict_that_one_rank_takes_while_the_other_exits(monkeypatch):
-    monkeypatch.setattr(meetings, "_SHORT_PATIENCE", 50)
-
-    def run(rank):
-        with mock.patch("atexit.register") as register:  # A forked rank never runs such functions by itself.
-            _fabric, model = fabric_after(range(10))
-        if rank == 0:
-            return copy_of(model.state_dict())
-        (call,) = (call for call in register.call_args_list if call.args[0].__module__ == meetings.__name__)
-        return call.args[0](*call.args[1:])
-
-    assert_identical(on_ranks(run)[0], stopped_after(10))
 
 
 def test_a_run_shows_its_global_weights_and_gives_the_local_ones_back():

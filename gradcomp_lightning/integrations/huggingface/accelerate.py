@@ -235,14 +235,14 @@ def _newest_save(directory: str) -> Progress:
 
 def _at_exit(reference: "weakref.ref[AcceleratorAdapter]", process_id: int) -> None:
     adapter = reference()
-    if adapter is None or os.getpid() != process_id:  # A forked child is no rank.
-        return
-    if isinstance(sync := adapter.run.sync, ElasticSync) and not sync.finished and not hasattr(sys, "last_value"):
-        announce(
-            "This machine leaves without ending the run, so its model lacks the last round. If training is done, "
-            "call accelerator.end_training() before you save.",
-            adapter.accelerator.process_index,
-        )
+    if adapter is not None and os.getpid() == process_id:  # A forked child is no rank.
+        adapter.run.meetings.exit()
+        if isinstance(sync := adapter.run.sync, ElasticSync) and not sync.finished and not hasattr(sys, "last_value"):
+            announce(
+                "This machine leaves without ending the run, so its model lacks the last round. If training is done, "
+                "call accelerator.end_training() before you save.",
+                adapter.accelerator.process_index,
+            )
 
 
 def _trains(model: nn.Module) -> bool:
