@@ -33,6 +33,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Whether its step is not one of torch's, and so may clip the gradients or constrain the weights."""
+    return not type(optimizer).step.__module__.startswith("torch.optim")
+
+
 def steps_under_way(optimizer: Optimizer) -> int:
     """How many calls of `optimizer.step` are on the stack. A subclass that calls `super().step()` makes two."""
     frame, count = inspect.currentframe(), 0

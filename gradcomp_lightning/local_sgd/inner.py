@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradcomp_lightning.engine.fingerprints import sample
 from gradcomp_lightning.needs import Need, needs_of
-from gradcomp_lightning.optimizer_hooks import parameters_of
+from gradcomp_lightning.optimizer_hooks import has_own_step, parameters_of
 from gradcomp_lightning.torch_compat import local_data, local_shard, tree_leaves
 
 Copies = Mapping[str, list[Tensor]]
@@ -93,8 +93,7 @@ class InnerOptimizers:
 
     def with_own_step(self) -> set[str]:
         """The names of the parameters whose optimizer's step is not one of torch's."""
-        others = (each for each in list(self._known) if not type(each).step.__module__.startswith("torch.optim"))
-        return {name for optimizer in others for name in self.names_of(optimizer)}
+        return {name for optimizer in filter(has_own_step, list(self._known)) for name in self.names_of(optimizer)}
 
     def add(self, optimizer: Optimizer) -> None:
         self._known.setdefault(optimizer, set())

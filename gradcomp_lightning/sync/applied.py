@@ -6,7 +6,7 @@ the share that was applied. It is judged against the parameter's usual share: cl
 part of the learning rate, and must not weaken error feedback.
 
 An optimizer can also clip where we cannot see it, as on a copy of the gradient. So a pass that is far larger than the
-recent ones is taken to have been clipped, whoever applies it.
+recent ones is taken to have been clipped, unless one of torch's own optimizers applies it.
 """
 
 import math
@@ -128,6 +128,7 @@ class AppliedGradients:
         self._applied: list[tuple[list[str], HostCopy]] = []
         self._left: list[tuple[list[str], HostCopy]] = []
         """The norms of the gradients that an optimizer has written to, as it left them."""
+        self._maybe_clipped: set[str] = set()
         self._joined = False
         self.named: Collection[str] = ()
         """The parameters of the optimizers that the user has named."""
@@ -175,13 +176,17 @@ class AppliedGradients:
         if transaction.unused_everywhere:
             no = norms.new_zeros((), dtype=torch.bool)
             norms.masked_fill_(torch.stack([transaction.unused_everywhere.get(name, no) for name in names]), 0)
-        if joined:
+        if joined:  # It keeps the usual norms up to date, and takes the weights from the others.
             self._judge_size(dict(zip(names, norms.tolist(), strict=True)))
+            for account in self._accounts.values():
+                account.most_weight = 1.0
         else:
             self._delivered = names, HostCopy(norms)
 
-    def before_update(self, names: Collection[str], scale: Tensor | None) -> None:
+    def before_update(self, names: Collection[str], scale: Tensor | None, may_clip: bool) -> None:
         """An optimizer is about to apply these parameters' gradients, which still carry the loss scale `scale`."""
+        if may_clip:
+            self._maybe_clipped.update(names)
         self._applied += self._take_norms(names, scale)
 
     def after_update(self, names: Collection[str]) -> None:
@@ -209,8 +214,10 @@ class AppliedGradients:
                     self._accounts[name].pending = norm
         # The last word is that of the innermost of several optimizers.
         applied, left = _read(self._applied), _read(self._left)
-        self._applied, self._left = [], []
+        maybe_clipped, self._applied, self._left, self._maybe_clipped = self._maybe_clipped, [], [], set()
         for name, norm in applied.items():
+            if name not in maybe_clipped:
+                self._accounts[name].most_weight = 1.0
             # An optimizer that leaves zeros has cleared the gradient after using it.
             self._count_applied(self._accounts[name], min(norm, left.get(name) or norm))
         self._count_cleared()

@@ -18,7 +18,7 @@ from gradcomp_lightning.engine.device import HostCopy
 from gradcomp_lightning.engine.masks import REPORT_BITS, GradientMasks
 from gradcomp_lightning.engine.state import State, load_state, save_state
 from gradcomp_lightning.needs import Need, needs_of
-from gradcomp_lightning.optimizer_hooks import parameters_of
+from gradcomp_lightning.optimizer_hooks import has_own_step, parameters_of
 from gradcomp_lightning.sync.applied import AppliedGradients
 from gradcomp_lightning.sync.hook_zeros import HookZeros
 from gradcomp_lightning.torch_compat import backward_id, is_dtensor, local_shard, version_of
@@ -121,7 +121,7 @@ class GradientAverager(Averager):
         names = self._names_of(parameters_of(optimizer))
         self._versions = self._gradient_versions(names)
         # A fused optimizer is handed the loss scale, and divides by it itself.
-        self._applied.before_update(names, getattr(optimizer, "grad_scale", None))
+        self._applied.before_update(names, getattr(optimizer, "grad_scale", None), has_own_step(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:
         before, self._versions = self._versions, {}

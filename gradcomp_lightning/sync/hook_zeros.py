@@ -13,6 +13,9 @@ from gradcomp_lightning.engine.state import State
 from gradcomp_lightning.engine.zero_rows import pack_flags
 from gradcomp_lightning.torch_compat import gradient_hooks, to_front, version_of
 
+# The examination that follows a change also sees the next pass, so only a streak this long needs another at its end.
+_LONG_STREAK = 3
+
 
 class _Watch:
     """A hook of ours on either side of a tensor's other hooks. Sets of entries are packed bits."""
@@ -60,6 +63,8 @@ class HookZeros:
         self._watches: dict[str, _Watch] = {}
         self._unwatched: dict[str, Tensor] = {}
         """The `known` of the tensors that have no watch at present."""
+        self._streaks: dict[str, Tensor] = {}
+        """In how many passes in a row a tensor's hooks have zeroed further entries, up to `_LONG_STREAK`."""
 
     def watch(self, name: str, leaf: Tensor, ours: Callable[..., object]) -> int:
         """Before a forward pass: return the number of the user's hooks. `ours` is not one of them."""
@@ -76,22 +81,32 @@ class HookZeros:
             self._watches[name] = _Watch(leaf, known if fits else None)
         return count
 
-    def report(self) -> dict[str, Tensor | bool]:
-        """Whether each watched tensor's hooks have zeroed further entries since the last call."""
-        report: dict[str, Tensor | bool] = {n: w.grew for n, w in self._watches.items() if w.grew is not False}
-        for name in report:
-            self._watches[name].grew = False
+    def report(self) -> dict[str, Tensor]:
+        """Whether each watched tensor needs examining, because its hooks have zeroed further entries.
+
+        Hooks that do so in every pass, as gradient dropout does, keep no mask. They count when they start and stop.
+        """
+        report = {}
+        for name, watch in self._watches.items():
+            if watch.grew is not False or name in self._streaks:
+                before = self._streaks.get(name, torch.zeros((), dtype=torch.uint8, device=self._device))
+                self._streaks[name] = streak = (before + 1).clamp_max(_LONG_STREAK) * watch.grew
+                report[name], watch.grew = (streak == 1) | ((streak == 0) & (before == _LONG_STREAK)), False
         return report
 
     def save_into(self, tensors: State) -> None:
         for name, known in (self._unwatched | {name: watch.known for name, watch in self._watches.items()}).items():
             if known is not None:
                 tensors[name]["hook_zeros"] = known.to("cpu", copy=True)
+        for name, streak in self._streaks.items():
+            tensors[name]["hook_streak"] = streak.to("cpu", copy=True)
 
     def load_from(self, tensors: Mapping[str, State]) -> None:
         self.remove()
-        entries = {name: entry["hook_zeros"] for name, entry in tensors.items() if "hook_zeros" in entry}
-        self._unwatched = {name: known.to(self._device) for name, known in entries.items()}
+        self._unwatched, self._streaks = (
+            {name: entry[kind].to(self._device) for name, entry in tensors.items() if kind in entry}
+            for kind in ("hook_zeros", "hook_streak")
+        )
 
     def remove(self) -> None:
         while self._watches:

@@ -124,9 +124,26 @@ def test_a_spike_that_is_clipped_inside_the_step_affects_one_step(spec, in_place
     assert_identical(*outcomes)
 
 
-def test_a_lasting_rise_becomes_usual_and_a_tensor_that_jumps_alone_loses_nothing():
+def test_a_rare_large_gradient_that_torchs_optimizer_applies_loses_nothing():
     def run(rank):
         ddp, optimizer, sync = probe(TOPK)
+        owed = 0
+        for step in range(8):
+            gradients = [gradient * (100 if step == 5 else 1) for gradient in gradients_at(step, rank, SHAPES)]
+            optimizer.zero_grad()
+            ddp(gradients).backward()
+            owed += gradients[0] - ddp.module.weights[0].grad
+            optimizer.step()
+        dist.all_reduce(owed.sub_(residuals_of(sync)[0].to(DEVICE)))
+        assert owed.abs().max() < 1e-3
+
+    on_ranks(run)
+
+
+def test_a_lasting_rise_becomes_usual_and_a_tensor_that_jumps_alone_loses_nothing():
+    def run(rank):
+        ddp, _, sync = probe(TOPK)
+        optimizer = ClippingSGD(ddp.parameters(), in_place=False)
         for step in range(18):
             if step == 12:
                 owed = [residual.to(DEVICE) for residual in residuals_of(sync)]

@@ -142,6 +142,25 @@ def test_a_steady_hook_costs_no_collective_whatever_zeros_come_by_chance():
     on_ranks(run)
 
 
+def test_gradient_dropout_costs_no_collective_and_the_mask_that_it_ends_on_is_followed():
+    def run(rank):
+        counts, mask = [], random_mask(SHAPES[0])
+        for hook in (lambda _: None, mask.mul):
+            ddp, _, _ = wrap(Probe(SHAPES), "default")
+            weight = ddp.module.weights[0]
+            weight.register_hook(hook)
+            for step in range(36):
+                mask.copy_(random_mask(SHAPES[0], min(step, 32)))
+                if step == 32:  # By now every entry has had a gradient, so nothing is left of the first masks.
+                    counts.append(len(collectives_of(deliver, ddp, gradients_at(step, rank, SHAPES))))
+                else:
+                    deliver(ddp, gradients_at(step, rank, SHAPES))
+        assert counts[0] == counts[1]
+        assert not weight.grad[~mask].any()
+
+    on_ranks(run)
+
+
 def test_a_mask_that_moves_at_constant_sparsity_is_followed():
     def run(rank):
         ddp, optimizer, _ = wrap(model := mlp(), "default")
