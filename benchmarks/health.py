@@ -45,7 +45,7 @@ class Cases(NamedTuple):
     recipes: list[str]
     configs: list[str]
     ranks: int = 2
-    seed: int = 1
+    seed: int = 2
 
 
 # None of these runs was seen when the signal and its limits were chosen. Keep it so: tune on other seeds and configs.

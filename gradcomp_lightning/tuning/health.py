@@ -30,7 +30,7 @@ _ENTRIES = 384
 # A model with more matrices has them measured in turns, so that the cost does not grow with it.
 _MOST_WATCHED = 32
 # What counts as a health of 1: the lost descent in each mode, and the negative cosine of consecutive gradients.
-_EVERY_STEP_UNIT, _LOCAL_STEPS_UNIT, _REVERSAL_UNIT = 1 / 4, 1 / 3, 0.1
+_EVERY_STEP_UNIT, _LOCAL_STEPS_UNIT, _REVERSAL_UNIT = 0.25, 0.35, 0.1
 # Below this cosine with their gradients, the weights were not moved by an optimizer that applied them.
 _LEAST_ALIGNMENT = 0.1
 _MOST_PERSISTENCE = 2.0
@@ -117,7 +117,11 @@ class Health:
         for name, value in measured.items():
             self._by_layer[name].append(value)
         if measured:
-            self._by_window.append(fmean(measured.values()))
+            self._by_window.append(fmean(measured.values(), list(map(self._weight, measured))))
+
+    def _weight(self, name: str) -> int:
+        """A matrix's weight in the mean."""
+        return 1
 
     def _warn_if_bad(self) -> None:
         value = self.value() or 0.0
@@ -155,12 +159,19 @@ def _lost_descent(gradients: Tensor, descent: Tensor, reference: Tensor) -> Tens
     return torch.where(reference > _LEAST_ALIGNMENT, lost, math.nan)
 
 
+def _persistence(mean_sums: Tensor, energy: Tensor, ranks: int) -> Tensor:
+    """It is 1 for gradients that are independent between steps and ranks. `energy` is the sum of one rank's squares.
+
+    Losing noise does no harm, but a direction that keeps coming back is one that the model fails to learn.
+    """
+    return (ranks * mean_sums.square().sum(1) / energy).clamp_max(_MOST_PERSISTENCE)
+
+
 class EveryStepHealth(Health):
     """How much less the weights follow the exact gradients than the delivered ones.
 
     Over a window, error feedback has had time to deliver, and the optimizer's own habits cancel in the ratio of the two
-    cosines. The share that is lost is weighted by the exact gradients' persistence: losing noise does no harm, but a
-    direction that keeps coming back is one that the model fails to learn.
+    cosines. The share that is lost is weighted by the exact gradients' persistence.
 
     A method that lowers the optimizer's momentum also takes away its damping. That harm cancels over a window, so for
     those methods we also measure how far each gradient turns back from the last.
@@ -214,19 +225,18 @@ class EveryStepHealth(Health):
         exact = self._link.all_reduce(own.bfloat16()).float() / ranks
         descent = self._start - self._samples(self._parameters)
         lost = _lost_descent(exact, descent, _cosines(delivered, descent))
-        # It is 1 for gradients that are independent between the steps and between the ranks.
-        persistence = (ranks * exact.square().sum(1) / energy).clamp_max(_MOST_PERSISTENCE)
         config = self._config
         undamped = [config.caps_momentum(config.method_for(name)) for name in self._turns[0]]
         reversal = -products.sum(1) / energy * torch.tensor(undamped, device="cpu").to(energy.device, non_blocking=True)
-        return torch.maximum(lost * persistence / _EVERY_STEP_UNIT, reversal / _REVERSAL_UNIT)
+        return torch.maximum(lost * _persistence(exact, energy, ranks) / _EVERY_STEP_UNIT, reversal / _REVERSAL_UNIT)
 
 
 class LocalStepsHealth(Health):
     """How much less this rank's weights follow all ranks' gradients than the mean of the optimizers' updates does.
 
     That mean is what exact averaging after every update would apply. The weights differ from it by what the code and
-    the outer step add, and by the noise of this rank's batches that no round has averaged away yet.
+    the outer step add, and by the noise of this rank's batches that no round has averaged away yet. The share
+    that is lost is weighted by the gradients' persistence.
     """
 
     def __init__(self, averager: Rounds) -> None:
@@ -249,12 +259,16 @@ class LocalStepsHealth(Health):
             self._means.advance()
         if self._passes == self._window:
             descent = self._start - self._samples(self._parameters)
-            sums = torch.stack([self._gradients, descent + self._corrections])
-            self._means = Pending(self._link.mean_in_two_hops(sums.bfloat16()))
-            self._measured = self._end_window(), descent
+            gradients, squares = self._gradients.unbind(1)
+            sums = torch.stack([gradients, descent + self._corrections])
+            if inside := self._link.inside:
+                inside.all_reduce(sums).div_(inside.size)
+            self._means = Pending(self._link.slow_part.mean_in_two_hops(sums.bfloat16()))
+            self._measured = self._end_window(), descent, squares.sum(1)
         if not self._passes:
             self._start = self._samples(self._parameters)
-            self._gradients, self._corrections = self._start.new_zeros(2, *self._start.shape)
+            self._corrections = torch.zeros_like(self._start)
+            self._gradients = self._start.new_zeros(len(self._start), 2, _ENTRIES)  # Their sums and their squares'.
         self._passes += 1
 
     @contextmanager
@@ -266,7 +280,8 @@ class LocalStepsHealth(Health):
         names, updated = self._turns[0], set(parameters_of(optimizer))
         gradients = {name: p.grad for name in names if (p := self._parameters[name]) in updated and p.grad is not None}
         if gradients:
-            self._add(self._gradients, gradients, self._samples(gradients, gradients).nan_to_num_(0, 0, 0))
+            rows = self._samples(gradients, gradients).nan_to_num_(0, 0, 0)
+            self._add(self._gradients, gradients, torch.stack([rows, rows.square()], 1))
         due = [name for name in names if name in self._rounds.model.corrections]
         before = self._samples(self._parameters, due) if due else None
         yield
@@ -284,5 +299,10 @@ class LocalStepsHealth(Health):
         if self._means is None:
             return
         (gradients, updates), self._means = self._means.result().float(), None
-        names, descent = self._measured
-        self._report(names, _lost_descent(gradients, descent, _cosines(gradients, updates)) / _LOCAL_STEPS_UNIT)
+        names, descent, energy = self._measured
+        lost = _lost_descent(gradients, descent, _cosines(gradients, updates))
+        self._report(names, lost * _persistence(gradients, energy, self._link.size) / _LOCAL_STEPS_UNIT)
+
+    def _weight(self, name: str) -> int:
+        """Small matrices, which a coarse code serves well, would otherwise hide the harm to the large ones."""
+        return self._parameters[name].numel()

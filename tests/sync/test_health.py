@@ -16,6 +16,7 @@ from tests.ranks import DEVICE, on_ranks
 # Each matrix has just the entries that are sampled, so the formulas hold exactly.
 SHAPES = [(16, 24), (2, 8, 4, 6), (400,)]
 HARMFUL = "randomk:k=0.01"
+MILD_ROUNDS = "quantization:bits=4,local_steps=4,sync_delay=1,outer_flatten=false"
 
 
 class Reads(TorchFunctionMode):
@@ -82,8 +83,8 @@ def test_lost_descent_follows_its_formula(hardship):
         ("default", None),
         (HARMFUL, "Raise randomk's k"),
         ("topk:k=0.002,error_feedback=false;4.*=none", "Remove error_feedback=false"),
-        ("slow-link:sync_delay=1", None),
-        ("randomk:k=0.005,local_steps=6,sync_delay=1,outer_flatten=false", "Lower local_steps"),
+        (MILD_ROUNDS, None),
+        ("randomk:k=0.005,local_steps=6,sync_delay=1", "Lower local_steps"),
         ("none:local_steps=4,sync_delay=1,outer_momentum=0.9", "Remove outer_lr and outer_momentum"),
     ],
 )
@@ -157,7 +158,7 @@ def test_the_health_of_local_steps_follows_its_formula(ranks):
         ddp, optimizer, sync = wrap(model, "topk:k=0.05,local_steps=8,sync_delay=1,take_over_momentum=false", adam)
         # The gradients do not depend on the weights, so each rank's updates are those of an optimizer on its own.
         alone = torch.zeros(ranks, *SHAPES[0], device=DEVICE)
-        reference, total = adam([alone]), 0
+        reference, total, energy = adam([alone]), 0, 0
         for step in range(WINDOW + 5):
             assert healths(sync) == {}
             if step == WINDOW:
@@ -168,10 +169,11 @@ def test_the_health_of_local_steps_follows_its_formula(ranks):
             if step < WINDOW:
                 alone.grad = torch.stack([gradients_at(step, other, SHAPES)[0] for other in range(ranks)])
                 total += alone.grad.sum(0).flatten()
+                energy += alone.grad[rank].square().sum()
                 reference.step()
         ours, best = (torch.cosine_similarity(total, each, 0) for each in (descent, -alone.mean(0).flatten()))
-        layers = healths(sync)
-        assert layers["weights.0"] == pytest.approx(float(3 * (1 - ours / best)), rel=0.02)
+        expected, layers = (1 - ours / best) * total.square().sum() / ranks / energy / 0.35, healths(sync)
+        assert layers["weights.0"] == pytest.approx(float(expected), rel=0.02)
         assert sync.metrics()["compression/health"] == pytest.approx(sum(layers.values()) / 2)
 
     on_ranks(run, ranks)
@@ -179,7 +181,7 @@ def test_the_health_of_local_steps_follows_its_formula(ranks):
 
 def test_a_write_or_an_early_end_of_a_round_is_not_taken_for_harm(caplog):
     def run(rank):
-        ddp, optimizer, sync = wrap(mlp(), "slow-link:sync_delay=1", adam)
+        ddp, optimizer, sync = wrap(mlp(), MILD_ROUNDS, adam)
         for first in range(0, 3 * WINDOW, WINDOW + 1):
             train(ddp, optimizer, rank, range(first, first + WINDOW + 1))
             sync.synchronize()  # The first of these meets a measurement that is on the link.
@@ -194,7 +196,7 @@ def test_a_write_or_an_early_end_of_a_round_is_not_taken_for_harm(caplog):
 def test_a_sharded_model_is_measured_too():
     def run(rank):
         values = []
-        for spec in (HARMFUL, "slow-link"):
+        for spec in (HARMFUL, MILD_ROUNDS):
             model = fully_shard(mlp().to(DEVICE), mesh=hybrid_mesh(DEVICE.type, ranks_per_machine=2))
             sync = register_compression(model, spec, optimizer := adam(model.parameters()))
             train(model, optimizer, rank, range(WINDOW + 5))
