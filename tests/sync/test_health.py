@@ -196,7 +196,7 @@ def test_a_write_or_an_early_end_of_a_round_is_not_taken_for_harm(caplog):
 def test_a_sharded_model_is_measured_too():
     def run(rank):
         values = []
-        for spec in (HARMFUL, MILD_ROUNDS):
+        for spec in (HARMFUL, "fast-link:sync_delay=1"):
             model = fully_shard(mlp().to(DEVICE), mesh=hybrid_mesh(DEVICE.type, ranks_per_machine=2))
             sync = register_compression(model, spec, optimizer := adam(model.parameters()))
             train(model, optimizer, rank, range(WINDOW + 5))
