@@ -196,14 +196,14 @@ def test_a_write_or_an_early_end_of_a_round_is_not_taken_for_harm(caplog):
 def test_a_sharded_model_is_measured_too():
     def run(rank):
         values = []
-        for spec in (HARMFUL, "fast-link:sync_delay=1"):
+        for spec in (HARMFUL, f"{HARMFUL},local_steps=6,sync_delay=1", MILD_ROUNDS):
             model = fully_shard(mlp().to(DEVICE), mesh=hybrid_mesh(DEVICE.type, ranks_per_machine=2))
             sync = register_compression(model, spec, optimizer := adam(model.parameters()))
             train(model, optimizer, rank, range(WINDOW + 5))
             values.append(healths(sync)["2.weight"])
         return values
 
-    assert all(0 < mild < 1 < harmful for harmful, mild in on_ranks(run, 4))
+    assert all(mild < 0.1 and min(harmful) > 1 for *harmful, mild in on_ranks(run, 4))
 
 
 def test_offload_does_not_change_the_health():

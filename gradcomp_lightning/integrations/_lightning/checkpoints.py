@@ -1,4 +1,4 @@
-"""Every rank's compression state in a Trainer's checkpoint. docs/checkpoints.md describes the format.
+"""Every rank's compression state in a Trainer's checkpoint. docs/formats.md describes the format.
 
 A rank state holds one rank's `sync.state_dict()` and global step. The record is our entry in the checkpoint. It holds
 either all rank states, or the name of a folder beside the checkpoint with a file for each.
