@@ -239,6 +239,11 @@ class LocalStepsHealth(Health):
     that is lost is weighted by the gradients' persistence.
     """
 
+    _start: Tensor
+    _corrections: Tensor
+    _gradients: Tensor
+    """For each matrix, the sums of this rank's gradients in the window, and those of their squares."""
+
     def __init__(self, averager: Rounds) -> None:
         super().__init__(averager)
         self._rounds = averager
@@ -268,7 +273,7 @@ class LocalStepsHealth(Health):
         if not self._passes:
             self._start = self._samples(self._parameters)
             self._corrections = torch.zeros_like(self._start)
-            self._gradients = self._start.new_zeros(len(self._start), 2, _ENTRIES)  # Their sums and their squares'.
+            self._gradients = self._start.new_zeros(len(self._start), 2, _ENTRIES)
         self._passes += 1
 
     @contextmanager
