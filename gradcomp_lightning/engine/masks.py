@@ -12,6 +12,7 @@ Sets of entries are kept as packed bits, in whole blocks.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -117,6 +118,10 @@ class GradientMasks:
         """Treat these tensors as if they had gained a gradient hook, also after a resume."""
         self._again.update(names)
         self._hooked |= self._again
+
+    def is_sparse(self, name: str) -> bool:
+        """Whether these weights had zeros at the last forward pass, as pruned ones do."""
+        return name in self._weights and self._nonzero.get(name, math.inf) < self._weights[name].numel()
 
     def _count_unmasked_zeros(self, name: str) -> int:
         return int(_count(_bits(self._weights[name] == 0) & ~self._masks[name]))

@@ -269,7 +269,8 @@ class AppliedGradients:
             history = account.usual_share, account.times_cleared + waiting, account.ever_applied, bool(account.saved)
             values = [self._passes, account.unchecked or 0, *history]
             entry["applied"] = torch.tensor(values, dtype=torch.float64, device="cpu")
-            entry["usual_norm"] = torch.tensor(account.usual_norm, dtype=torch.float64, device="cpu")
+            if account.usual_norm:
+                entry["usual_norm"] = torch.tensor(account.usual_norm, dtype=torch.float64, device="cpu")
 
     def load_from(self, tensors: Mapping[str, State]) -> None:
         """Call it on a new instance, once the engine's state is loaded."""

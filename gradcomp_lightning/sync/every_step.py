@@ -179,7 +179,7 @@ class GradientAverager(Averager):
     def _report(self) -> Tensor:
         """A byte for each compressed tensor."""
         flags = self._masks.report()
-        if grew := self._hook_zeros.report():
+        if grew := self._hook_zeros.report(self._masks.is_sparse):
             for index, name in enumerate(self.engine.compressed_names):
                 if name in grew:
                     flags[index] += _MASK_GREW * grew[name]

@@ -81,16 +81,19 @@ class HookZeros:
             self._watches[name] = _Watch(leaf, known if fits else None)
         return count
 
-    def report(self) -> dict[str, Tensor]:
+    def report(self, is_sparse: Callable[[str], bool]) -> dict[str, Tensor]:
         """Whether each watched tensor needs examining, because its hooks have zeroed further entries.
 
-        Hooks that do so in every pass, as gradient dropout does, keep no mask. They count when they start and stop.
+        Hooks that do so in every pass, as gradient dropout does, keep no mask, and count only when they start and
+        stop. Over sparse weights they always count, since there the mask moves.
         """
         report = {}
         for name, watch in self._watches.items():
             if watch.grew is not False or name in self._streaks:
                 before = self._streaks.get(name, torch.zeros((), dtype=torch.uint8, device=self._device))
-                self._streaks[name] = streak = (before + 1).clamp_max(_LONG_STREAK) * watch.grew
+                self._streaks[name] = streak = (before + 1).clamp_max(
+                    1 if is_sparse(name) else _LONG_STREAK
+                ) * watch.grew
                 report[name], watch.grew = (streak == 1) | ((streak == 0) & (before == _LONG_STREAK)), False
         return report
 

@@ -170,7 +170,8 @@ def test_a_resume_knows_the_usual_norm_and_a_state_without_it_opens():
         for factor in (1e4, 1):
             resumed = probe(TOPK)
             resumed[2].load_state_dict(state)
-            deliver(resumed[0], [factor * gradient for gradient in gradients_at(3, rank, SHAPES)])
+            backward(resumed[0], 3, rank, factor)
+            ClippingSGD(resumed[0].parameters(), in_place=False).step()
             norms.append(residuals_of(resumed[2])[0].norm())
             for entry in state["tensors"].values():
                 entry.pop("usual_norm", None)

@@ -147,7 +147,7 @@ def test_gradient_dropout_costs_no_collective_and_the_mask_that_it_ends_on_is_fo
         counts, mask = [], random_mask(SHAPES[0])
         for hook in (lambda _: None, mask.mul):
             ddp, _, _ = wrap(Probe(SHAPES), "default")
-            weight = ddp.module.weights[0]
+            weight = torch.nn.init.ones_(ddp.module.weights[0])
             weight.register_hook(hook)
             for step in range(36):
                 mask.copy_(random_mask(SHAPES[0], min(step, 32)))
@@ -165,7 +165,7 @@ def test_a_mask_that_moves_at_constant_sparsity_is_followed():
     def run(rank):
         ddp, optimizer, _ = wrap(model := mlp(), "default")
         mask = prune(weight := model[2].weight, weight)
-        for step in range(6):
+        for step in range(12):
             if step >= 3:
                 mask.copy_(mask.roll(1, 1))
                 weight.data.mul_(mask)
