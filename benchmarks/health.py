@@ -48,7 +48,7 @@ class Cases(NamedTuple):
     seed: int = 2
 
 
-# None of these runs was seen when the signal and its limits were chosen. Keep it so: tune on other seeds and configs.
+# These runs judge the signal, so tune it on other seeds.
 CASES = [
     Cases(["moe", "conv-lm", "multitask", "embeddings", "probe", "convnet", "vit"], PRESETS + OTHERS),
     Cases(["moe", "conv-lm", "vit"], [*PRESETS[1:3], "slow-link:local_steps=16,sync_delay=2"], ranks=8),
